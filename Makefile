@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: train test test-slow test-hosts lint bench
+
+train: .venv
+	$(BIN)/rl-cluster train jobs/cartpole.yaml
+
+test: .venv/.test
+	$(BIN)/pytest
+
+test-slow: .venv/.test
+	$(BIN)/pytest -m slow
+
+test-hosts: .venv/.test
+	$(BIN)/pytest -m hosts
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.race
+
+# A failed install must not look up to date, so the folder is dated back until pip is done.
+.venv: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) . || { touch -t 200001010000 .venv; exit 1; }
+	touch .venv
+
+# The extras for tests, or for benchmarks.
+.venv/.%: pyproject.toml constraints.txt | .venv
+	$(INSTALL) '.[$*]'
+	touch $@

@@ -1,0 +1,3 @@
+from rl_cluster.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Networks, action distributions, the policy and the rollout loop."""

@@ -1,0 +1,120 @@
+"""The network that a job and its spaces call for, with nothing left to `auto`."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gymnasium import spaces
+
+from rl_cluster.envs.observations import ObservationCodec, image_layout
+from rl_cluster.envs.spaces import describe, leaves_of, rebuild
+from rl_cluster.envs.task import Task
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job
+from rl_cluster.job_file import plain
+
+SPACES = ("observation_space", "action_space")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Stored in every checkpoint, so that new defaults never change an old policy."""
+
+    observation_space: Any
+    action_space: Any
+    mask_source: str | None
+    images: dict[str, str]
+    hidden: list[int]
+    activation: str
+    bias: bool
+    critic: bool
+    shared: bool
+    lstm_size: int
+    trunk: Any
+    trunk_kwargs: dict[str, Any]
+
+    @property
+    def needs_torch(self) -> bool:
+        return bool(self.images or self.lstm_size or self.trunk)
+
+    def observation_codec(self) -> ObservationCodec:
+        return ObservationCodec(self.observation_space, self.images, self.mask_source)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return plain(values | {name: describe(values[name]) for name in SPACES})
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Architecture":
+        return Architecture(**stored | {name: rebuild(stored[name]) for name in SPACES})
+
+    def check_fits(self, task: Task) -> None:
+        """Refuses an environment that this network was not built for."""
+        for name in SPACES:
+            ours, theirs = getattr(self, name), getattr(task, name)
+            if _outline(ours, name) != _outline(theirs, name):
+                raise JobError(f"the policy was trained with the {name} {ours}, but the environment has {theirs}")
+        if self.mask_source != task.mask_source:
+            raise JobError(
+                f"the policy had its action_mask from {self.mask_source}; this environment, from {task.mask_source}"
+            )
+
+    def __str__(self) -> str:
+        parts = [f"{name} as {layout} image" for name, layout in self.images.items()]
+        parts += ["your trunk"] * bool(self.trunk) + [f"lstm {self.lstm_size}"] * bool(self.lstm_size)
+        dense = f"{'x'.join(map(str, self.hidden))} {self.activation}" if self.hidden else "linear"
+        parts.append(dense if self.bias else "table")
+        parts += [f"action_mask from {self.mask_source}"] * bool(self.mask_source)
+        return ", ".join(parts)
+
+
+def _outline(space: Any, name: str) -> Any:
+    """All that a network depends on: not the bounds of observations, which it never reads."""
+    if name == "action_space":
+        return describe(space)
+    return [
+        (leaf.path, leaf.shape if isinstance(leaf.space, spaces.Box) else describe(leaf.space))
+        for leaf in leaves_of(space, name)
+    ]
+
+
+def design(job: Job, task: Task) -> Architecture:
+    network, estimator = job.network, job.preset.estimator
+    leaves = ObservationCodec(task.observation_space, {}, task.mask_source).leaves
+    layouts = {} if network.kind == "mlp" else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
+    images = {name: layout for name, layout in layouts.items() if layout}
+    if not images and (network.kind == "cnn" or network.image_layout != "auto"):
+        raise JobError(
+            "network: kind: cnn and image_layout need an image, and none is in use. An image is a Box of "
+            "2 to 4 axes that is uint8, or one of 3 axes for which you set image_layout"
+        )
+    table = network.kind == "table"
+    if table and not (len(leaves) == 1 and isinstance(leaves[0].space, spaces.Discrete)):
+        raise JobError(f"network.kind: table needs a Discrete observation, not {task.observation_space}")
+
+    if network.hidden != "auto":
+        hidden = list(network.hidden)
+    elif table or estimator == "score":
+        hidden = []
+    elif any(leaf.size > 4096 for leaf in leaves if leaf.name in images):
+        hidden = [512]
+    else:
+        hidden = [64] if images or network.trunk else [64, 64]
+    lstm_size = (network.lstm_size or 64) if network.kind == "lstm" else 0
+    critic = estimator == "critic"
+    # A trunk is dear enough to share; small dense networks learn better apart.
+    shared = bool(images or lstm_size or network.trunk) if network.shared == "auto" else network.shared
+    rectified = bool(images) or estimator == "action-value"
+    return Architecture(
+        observation_space=task.observation_space,
+        action_space=task.action_space,
+        mask_source=task.mask_source,
+        images=images,
+        hidden=hidden,
+        activation=("relu" if rectified else "tanh") if network.activation == "auto" else network.activation,
+        bias=not table,
+        critic=critic,
+        shared=shared and critic and not job.separate_critic,
+        lstm_size=lstm_size,
+        trunk=network.trunk,
+        trunk_kwargs=network.trunk_kwargs,
+    )

@@ -1,0 +1,110 @@
+"""Dense layers. For small ones NumPy is about three times as fast as torch, and starts 1 s sooner."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.agent.normaliser import Normaliser
+from rl_cluster.envs.observations import Features
+
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "tanh": lambda x: np.tanh(x, out=x),
+    "relu": lambda x: np.maximum(x, 0, out=x),
+}
+# Each activation's derivative, from its output.
+SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 1 - y * y, "relu": lambda y: y > 0}
+
+
+class Memory(NamedTuple):
+    """For a recurrent network, whose rows are then `len(starts)` steps of `len(state)` environments."""
+
+    state: np.ndarray  # [environments, size], before the first step
+    starts: np.ndarray | None = None  # [steps, environments]: a new episode begins here. None: one step.
+
+
+class DenseShape:
+    """Where each layer's matrix and bias lie in a flat array."""
+
+    def __init__(self, widths: list[int], bias: bool) -> None:
+        self.pairs, self.bias = list(pairwise(widths)), bias
+        self.size = sum((inputs + bias) * outputs for inputs, outputs in self.pairs)
+
+    def views(self, flat: Any) -> list[tuple[Any, Any]]:
+        layers, start = [], 0
+        for inputs, outputs in self.pairs:
+            middle = start + inputs * outputs
+            end = middle + outputs * self.bias
+            layers.append((flat[start:middle].reshape(inputs, outputs), flat[middle:end] if self.bias else None))
+            start = end
+        return layers
+
+    def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
+        """Orthogonal matrices and zero biases; a table starts at zero."""
+        flat = np.zeros(self.size, np.float32)
+        matrices = [matrix for matrix, _ in self.views(flat)] if self.bias else []
+        for matrix in matrices:
+            basis = np.linalg.qr(rng.standard_normal(sorted(matrix.shape, reverse=True), np.float32))[0]
+            basis *= rng.choice([-1, 1], basis.shape[1])
+            matrix[:] = basis if basis.shape == matrix.shape else basis.T
+            matrix *= output_gains if matrix is matrices[-1] else 2**0.5
+        return flat
+
+
+def run_dense(layers: list[tuple[Any, Any]], inputs: Any, activation: Callable[[Any], Any]) -> list[Any]:
+    """The inputs and each layer's outputs, for NumPy arrays and torch tensors alike."""
+    values = [inputs]
+    for depth, (matrix, bias) in enumerate(layers, 1):
+        outputs = values[-1] @ matrix
+        if bias is not None:
+            outputs += bias
+        values.append(outputs if depth == len(layers) else activation(outputs))
+    return values
+
+
+class DenseTower:
+    """Observations to outputs, with the derivatives written out. `TorchTower` has the same methods."""
+
+    state_size = 0
+
+    def __init__(self, architecture: Architecture, normaliser: Normaliser, outputs: int) -> None:
+        self.normaliser = normaliser
+        self.shape = DenseShape([normaliser.codec.width, *architecture.hidden, outputs], architecture.bias)
+        self.size = self.shape.size
+        self.activation, self.slope = ACTIVATIONS[architecture.activation], SLOPES[architecture.activation]
+
+    def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
+        return self.shape.initial(rng, output_gains)
+
+    def bind(self, weights: np.ndarray) -> None:
+        self.layers = self.shape.views(weights)
+
+    def refresh(self) -> None:
+        """The layers are views of the weights, so they are never out of date."""
+
+    def forward(self, features: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, None]:
+        values = run_dense(self.layers, self.normaliser.vector(features), self.activation)
+        if track:
+            self.tracked = values
+        return values[-1], None
+
+    def backward(self, slopes: np.ndarray, gradient: np.ndarray) -> None:
+        """From the loss's derivative by the last tracked outputs, fills in its derivative by the weights."""
+        ones = np.ones(len(slopes), np.float32)
+        for depth, (matrix, bias) in reversed(list(enumerate(self.shape.views(gradient)))):
+            np.matmul(self.tracked[depth].T, slopes, out=matrix)
+            if bias is not None:
+                np.matmul(ones, slopes, out=bias)
+            if depth:
+                slopes = np.dot(slopes, self.layers[depth][0].T)
+                slopes *= self.slope(self.tracked[depth])
+
+    def tangent(self, direction: np.ndarray) -> np.ndarray:
+        """How the last tracked outputs change as the weights move along `direction`."""
+        change: Any = None
+        for depth, (matrix, bias) in enumerate(self.shape.views(direction)):
+            carried = (change * self.slope(self.tracked[depth])) @ self.layers[depth][0] if depth else 0
+            change = self.tracked[depth] @ matrix + carried + (0 if bias is None else bias)
+        return change

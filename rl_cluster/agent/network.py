@@ -1,0 +1,131 @@
+"""The policy and the critic over one flat float32 array of weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.agent.dense import DenseTower, Memory
+from rl_cluster.agent.distribution import Distribution
+from rl_cluster.agent.normaliser import Normaliser
+from rl_cluster.envs.actions import ActionCodec
+from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.errors import JobError
+
+MAX_WEIGHTS = 200_000_000
+
+
+class Outputs(NamedTuple):
+    policy: Any  # A Distribution, unless only the critic was asked for.
+    values: Any
+    state: Any
+
+
+class Network:
+    """The weights are laid out as: the policy's tower, the log standard deviations, the critic's tower.
+
+    A shared network has one tower, whose last output is the value. `use_torch` puts even plain dense
+    layers under torch.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        workdir: str = ".",
+        seed: int = 0,
+        device: str = "cpu",
+        use_torch: bool = False,
+    ) -> None:
+        self.architecture, self.seed = architecture, seed
+        self.observations = architecture.observation_codec()
+        self.actions = ActionCodec(architecture.action_space)
+        self.normaliser = Normaliser(self.observations)
+        heads = [self.actions.outputs + architecture.shared] + [1] * (architecture.critic and not architecture.shared)
+        self.towers: list[Any]
+        if use_torch or architecture.needs_torch or device != "cpu":
+            from rl_cluster.agent.torch_tower import TorchTower
+
+            self.towers = [
+                TorchTower(architecture, self.normaliser, outputs, device, workdir, seed + i)
+                for i, outputs in enumerate(heads)
+            ]
+        else:
+            self.towers = [DenseTower(architecture, self.normaliser, outputs) for outputs in heads]
+        self.size = sum(tower.size for tower in self.towers) + self.actions.numbers
+        if self.size > MAX_WEIGHTS:
+            raise JobError(f"the network has {self.size:,} weights; the limit is {MAX_WEIGHTS:,}")
+        self.spreads = slice(self.towers[0].size, self.towers[0].size + self.actions.numbers)
+        self.actor, self.critic = slice(0, self.spreads.stop), slice(self.spreads.stop, self.size)
+        self._places = [slice(0, self.spreads.start), self.critic]
+        self.state_size = sum(tower.state_size for tower in self.towers)
+        self.weights = np.zeros(self.size, np.float32)
+
+    def initial_weights(self, log_std: float) -> np.ndarray:
+        """Small policy outputs make the first policy nearly uniform. Call before `load`."""
+        rng, weights = np.random.default_rng(self.seed), np.full(self.size, log_std, np.float32)
+        gains = [
+            np.r_[np.full(self.actions.outputs, 0.01), np.ones(int(self.architecture.shared))],
+            np.ones(1),
+        ]
+        for tower, place, gain in zip(self.towers, self._places, gains, strict=False):
+            weights[place] = tower.initial(rng, gain)
+        return weights
+
+    def load(self, weights: np.ndarray) -> None:
+        if len(weights) != self.size:
+            raise JobError(f"the saved network has {len(weights):,} weights, and the one built here has {self.size:,}")
+        self.weights[:] = weights
+        for tower, place in zip(self.towers, self._places, strict=False):
+            if not hasattr(tower, "layers"):
+                tower.bind(self.weights[place])
+            tower.refresh()
+
+    def move(self, change: np.ndarray, part: slice = slice(None)) -> None:
+        self.weights[part] += change
+        for tower in self.towers:
+            tower.refresh()
+
+    def forward(
+        self,
+        features: Features,
+        memory: Memory | None = None,
+        *,
+        actor: bool = True,
+        critic: bool = True,
+        track: bool = False,
+    ) -> Outputs:
+        """With `track`, `backward` and `tangent` may follow. `state` is whole only if every tower ran."""
+        outputs, states = [None, None], []
+        for i, tower in enumerate(self.towers):
+            if critic if i else actor or self.architecture.shared:
+                own = memory and memory._replace(
+                    state=memory.state[:, i * tower.state_size : (i + 1) * tower.state_size]
+                )
+                outputs[i], state = tower.forward(features, own, track)
+                states.append(state)
+        policy: Any = outputs[0]
+        value: Any = outputs[0] if self.architecture.shared else outputs[1]
+        if actor:
+            policy = Distribution(self.actions, policy, self.weights[self.spreads].copy(), features.get(MASK))
+        return Outputs(policy, None if value is None else value[:, -1], np.hstack(states) if memory else None)
+
+    def backward(self, policy_slopes: np.ndarray | None, value_slopes: np.ndarray | None = None) -> np.ndarray:
+        """The gradient, from the loss's derivatives by the distribution's parameters and by the values."""
+        gradient = np.zeros(self.size, np.float32)
+        if policy_slopes is not None:
+            slopes = policy_slopes[:, : self.actions.outputs]
+            if self.actions.numbers:
+                gradient[self.spreads] = policy_slopes[:, self.actions.outputs :].sum(0)
+            if self.architecture.shared:
+                slopes = np.column_stack(
+                    [slopes, np.zeros(len(slopes), np.float32) if value_slopes is None else value_slopes]
+                )
+            self.towers[0].backward(slopes, gradient[self._places[0]])
+        if value_slopes is not None and not self.architecture.shared:
+            self.towers[1].backward(value_slopes[:, None], gradient[self.critic])
+        return gradient
+
+    def tangent(self, direction: np.ndarray) -> np.ndarray:
+        """How the distribution's parameters change as the policy's weights move along `direction`."""
+        change = self.towers[0].tangent(direction[self._places[0]])[:, : self.actions.outputs]
+        return np.hstack([change, np.broadcast_to(direction[self.spreads], (len(change), self.actions.numbers))])

@@ -1,0 +1,214 @@
+"""The one loop in which a network acts, and the experience that it leaves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.agent.dense import Memory
+from rl_cluster.agent.distribution import Distribution
+from rl_cluster.agent.network import Network
+from rl_cluster.envs.batch import EnvBatch, Step
+from rl_cluster.envs.observations import Features
+from rl_cluster.errors import JobError, NonFinite
+
+MAX_EPISODE_STEPS = 100_000
+MAX_ROLLOUT_BYTES = 4 * 2**30
+LARGEST_REWARD = 1e30  # Sums of such rewards still fit a float32.
+Chooser = Callable[[Distribution], np.ndarray]
+
+
+class Episode(NamedTuple):
+    total: float
+    length: int
+    info: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Arrays are [steps, environments, …]. A step that is not `real` counts for nothing, and is `terminated`."""
+
+    features: Features
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    real: np.ndarray
+    state: np.ndarray  # Recurrent state before the first step: [environments, size].
+    # Cuts are the steps whose next observation is not in `features`: time limits, and the last step.
+    cuts: np.ndarray  # [2, cuts]: step and environment
+    cut_features: Features
+    cut_state: np.ndarray
+
+    @property
+    def memory(self) -> Memory | None:
+        if not self.state.size:
+            return None
+        starts = np.zeros_like(self.real)
+        starts[1:] = (self.terminated | self.truncated)[:-1]
+        return Memory(self.state, starts)
+
+    @staticmethod
+    def join(parts: list["Rollout"]) -> "Rollout":
+        """Side by side. Only rollouts of whole episodes differ in length, and they are padded."""
+        if len(parts) == 1:
+            return parts[0]
+        length = max(len(part.real) for part in parts)
+        ends = np.cumsum([len(part.state) for part in parts])
+
+        def beside(arrays: list[np.ndarray], fill: bool = False) -> np.ndarray:
+            joined = np.full((length, ends[-1], *arrays[0].shape[2:]), fill, arrays[0].dtype)
+            for array, end in zip(arrays, ends, strict=True):
+                joined[: len(array), end - array.shape[1] : end] = array
+            return joined
+
+        return replace(
+            parts[0],
+            features={name: beside([part.features[name] for part in parts]) for name in parts[0].features},
+            cut_features=_stacked([part.cut_features for part in parts]),
+            cuts=np.hstack(
+                [p.cuts + np.array([[0], [end - len(p.state)]]) for p, end in zip(parts, ends, strict=True)]
+            ),
+            state=np.concatenate([part.state for part in parts]),
+            cut_state=np.concatenate([part.cut_state for part in parts]),
+            **{name: beside([getattr(part, name) for part in parts], name == "terminated") for name in _PER_STEP},
+        )
+
+
+_PER_STEP = ("actions", "rewards", "terminated", "truncated", "real")
+
+
+def _stacked(rows: list[Features]) -> Features:
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+class _Recorder:
+    """Writes each step straight into the rollout's arrays, so that an image is held once."""
+
+    def __init__(self, capacity: int, state: np.ndarray) -> None:
+        self.capacity, self.length, self.state = capacity, 0, state
+        self.columns: list[np.ndarray] = []
+        self.cuts: list[tuple[np.ndarray, Features, np.ndarray]] = []
+
+    def add(self, features: Features, actions: np.ndarray, step: Step, state: np.ndarray) -> None:
+        values = [actions, step.rewards, step.terminated, step.truncated, step.real, *features.values()]
+        if self.length in (0, self.capacity):
+            self._make_room(values)
+        for column, value in zip(self.columns, values, strict=True):
+            column[self.length] = value
+        self.length += 1
+        if step.last_features:
+            self._cut(step.truncated, step.last_features, state)
+
+    def _make_room(self, values: list[np.ndarray]) -> None:
+        self.capacity = max(self.capacity, 2 * self.length)
+        if self.capacity * sum(value.nbytes for value in values) > MAX_ROLLOUT_BYTES:
+            raise JobError(
+                f"a rollout would pass {MAX_ROLLOUT_BYTES >> 30} GiB; lower envs_per_worker or rollout_steps, "
+                "or give the episodes a time limit"
+            )
+        earlier, self.columns = self.columns, [np.empty((self.capacity, *v.shape), v.dtype) for v in values]
+        for column, old in zip(self.columns, earlier, strict=False):
+            column[: self.length] = old
+
+    def _cut(self, which: np.ndarray, features: Features, state: np.ndarray) -> None:
+        rows = which.nonzero()[0]
+        self.cuts.append((np.array([np.full_like(rows, self.length - 1), rows]), features, state[rows]))
+
+    def finish(self, features: Features, state: np.ndarray) -> Rollout:
+        actions, rewards, terminated, truncated, real, *seen = (column[: self.length] for column in self.columns)
+        terminated |= ~real
+        going = ~truncated[-1]
+        self._cut(going, {name: value[going] for name, value in features.items()}, state)
+        places, cut_features, cut_states = zip(*self.cuts, strict=True)
+        return Rollout(
+            dict(zip(features, seen, strict=True)),
+            actions,
+            np.where(real, rewards, 0),
+            terminated,
+            truncated,
+            real,
+            self.state,
+            np.hstack(places),
+            _stacked(list(cut_features)),
+            np.concatenate(cut_states),
+        )
+
+
+class Collector:
+    """Ended episodes gather in `episodes` and time in `environment_seconds`, until the caller clears them."""
+
+    def __init__(self, batch: EnvBatch, network: Network, rng: np.random.Generator) -> None:
+        self.batch, self.network, self.rng = batch, network, rng
+        self.episodes: list[Episode] = []
+        self.environment_seconds = 0.0
+        self._must_reset = True
+
+    def steps(self, choose: Chooser, count: int) -> Rollout:
+        """`count` steps of every environment, going on from where the last rollout left off."""
+        return self._run(choose, count, np.ones(self.batch.size, bool), whole=False, record=True)
+
+    def whole_episodes(self, choose: Chooser, count: int) -> Rollout:
+        """Exactly `count` episodes. Each is waited for, so that short ones are not favoured."""
+        return Rollout.join([self._run(choose, MAX_EPISODE_STEPS, wave, True, True) for wave in self._waves(count)])
+
+    def play(self, choose: Chooser, count: int, limit: int) -> int:
+        """As `whole_episodes`, keeping no experience. Returns how many were cut short at `limit` steps."""
+        return sum(self._run(choose, limit, wave, True, False) for wave in self._waves(count))
+
+    def _waves(self, count: int) -> list[np.ndarray]:
+        return [np.arange(self.batch.size) < left for left in range(count, 0, -self.batch.size)]
+
+    def _reset(self) -> None:
+        size = self.batch.size
+        self._features = self.batch.reset(self.rng.integers(2**31 - size, size=size).tolist())
+        self._state = np.zeros((size, self.network.state_size), np.float32)
+        self._totals, self._lengths = np.zeros(size), np.zeros(size, np.int64)
+
+    def _run(self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, record: bool) -> Any:
+        watch, recurrent = self.batch.watch, self.network.state_size > 0
+        watch.in_environment = True
+        if self._must_reset:
+            self._reset()
+        self._must_reset = True  # Unless this ends well, the environments are in no known state.
+        recorder = _Recorder(min(limit, 128) if whole else limit, self._state)
+        for _ in range(limit):
+            memory = Memory(self._state) if recurrent else None
+            outputs = self.network.forward(self._features, memory, critic=recurrent)
+            actions = choose(outputs.policy)
+            started = perf_counter()
+            step = self.batch.step(actions, active)
+            self.environment_seconds += perf_counter() - started
+            self._totals += np.where(step.real, step.rewards, 0)
+            self._lengths += step.real
+            if not np.abs(self._totals).max() < LARGEST_REWARD:
+                raise NonFinite("the reward is not finite")
+            if record:
+                recorder.add(self._features, actions, step, outputs.state if recurrent else self._state)
+            self._features = step.features
+            if recurrent:
+                self._state = outputs.state * (step.real & ~step.terminated & ~step.truncated)[:, None]
+            for row, info in step.infos.items():
+                self._end_episode(row, info)
+            if whole and step.infos:
+                active = active & ~step.terminated & ~step.truncated
+                if not active.any():
+                    break
+        watch.in_environment = False
+        self._must_reset = whole and (bool(active.any()) or not self.batch.can_pause)
+        if not record:
+            for row in active.nonzero()[0].tolist():
+                self._end_episode(row, {})
+            return int(active.sum())
+        if whole and active.any():
+            raise JobError(
+                f"an episode has not ended in {limit:,} steps, and this job learns from whole episodes. "
+                "Give the environment a time limit, or use a method with rollouts of fixed length"
+            )
+        return recorder.finish(self._features, self._state)
+
+    def _end_episode(self, row: int, info: dict[str, float]) -> None:
+        self.episodes.append(Episode(float(self._totals[row]), int(self._lengths[row]), info))
+        self._totals[row] = self._lengths[row] = 0

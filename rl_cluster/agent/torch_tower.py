@@ -1,0 +1,115 @@
+"""A trunk and the dense layers under torch's autograd, behind the same flat arrays as `DenseTower`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.agent.dense import DenseShape, Memory, run_dense
+from rl_cluster.agent.normaliser import Normaliser, standardised
+from rl_cluster.agent.trunks import Trunk
+from rl_cluster.envs.observations import VECTOR, Features
+from rl_cluster.errors import JobError
+
+
+class TorchTower:
+    def __init__(
+        self,
+        architecture: Architecture,
+        normaliser: Normaliser,
+        outputs: int,
+        device: str,
+        workdir: str,
+        seed: int,
+    ) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise JobError("gpus_per_worker is set, but torch finds no CUDA device here")
+        self.normaliser, self.device = normaliser, device
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)
+            # Always in evaluation mode: dropout or batch statistics would make the policy that
+            # learns differ from the one that acted.
+            self.trunk = Trunk(architecture, normaliser.codec, workdir).eval().to(device)
+        self.state_size = self.trunk.state_size
+        self.shape = DenseShape([self.trunk.width, *architecture.hidden, outputs], architecture.bias)
+        self.activation = getattr(torch, architecture.activation)
+        self.tensors = [
+            *self.trunk.parameters(),
+            *(b for b in self.trunk.buffers() if b.dtype == torch.float32),
+        ]
+        self.trunk_size = sum(tensor.numel() for tensor in self.tensors)
+        self.size = self.trunk_size + self.shape.size
+
+    def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
+        trunk = [tensor.detach().cpu().numpy().ravel() for tensor in self.tensors]
+        return np.concatenate([*trunk, self.shape.initial(rng, output_gains)])
+
+    def bind(self, weights: np.ndarray) -> None:
+        self.host = torch.from_numpy(weights)
+        self.flat = self.host.to(self.device)
+        for tensor, view in zip(self.tensors, self._trunk_views(self.flat), strict=True):
+            tensor.data = view
+        self.layers = [
+            (matrix.detach().requires_grad_(), bias if bias is None else bias.detach().requires_grad_())
+            for matrix, bias in self.shape.views(self.flat[self.trunk_size :])
+        ]
+
+    def _trunk_views(self, flat: Tensor) -> list[Tensor]:
+        parts = flat[: self.trunk_size].split([tensor.numel() for tensor in self.tensors]) if self.tensors else []
+        return [part.view(tensor.shape) for part, tensor in zip(parts, self.tensors, strict=True)]
+
+    def _trained(self, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that learn, and the part of `flat` that matches each."""
+        tensors = [*self.tensors, *(tensor for layer in self.layers for tensor in layer)]
+        dense = self.shape.views(flat[self.trunk_size :])
+        views = [*self._trunk_views(flat), *(view for layer in dense for view in layer)]
+        learns = [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
+        return [tensors[i] for i in learns], [views[i] for i in learns]
+
+    def refresh(self) -> None:
+        if self.flat is not self.host:
+            self.flat.copy_(self.host)
+
+    def _tensor(self, array: Any) -> Any:
+        return None if array is None else torch.from_numpy(np.asarray(array)).to(self.device)
+
+    def compute(self, features: dict[str, Tensor], state: Any, starts: Any) -> tuple[Tensor, Any]:
+        """The whole tower on tensors: raw features in, outputs and the new recurrent state out."""
+        shift, scale = self.normaliser.shift, self.normaliser.scale
+        bound = float(self.normaliser.bound)
+        inputs = {
+            VECTOR: standardised(features[VECTOR], self._tensor(shift[VECTOR]), self._tensor(scale[VECTOR]), bound)
+        }
+        for name in self.normaliser.codec.images:
+            inputs[name] = features[name].to(torch.float32, copy=True).sub_(float(shift[name])).mul_(float(scale[name]))
+        encoded, state = self.trunk(inputs, state, starts)
+        return run_dense(self.layers, encoded, self.activation)[-1], state
+
+    def forward(self, features: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, Any]:
+        with torch.set_grad_enabled(track):
+            tensors = {name: self._tensor(features[name]) for name in self.normaliser.shift}
+            outputs, state = self.compute(tensors, *map(self._tensor, memory or (None, None)))
+        if track:
+            self.tracked = outputs
+            self._transposed: Any = None
+        return outputs.detach().cpu().numpy(), None if state is None else state.detach().cpu().numpy()
+
+    def backward(self, slopes: np.ndarray, gradient: np.ndarray) -> None:
+        tensors, views = self._trained(torch.from_numpy(gradient))
+        parts = torch.autograd.grad(
+            self.tracked, tensors, self._tensor(slopes), retain_graph=True, materialize_grads=True
+        )
+        for view, part in zip(views, parts, strict=True):
+            view.copy_(part)
+
+    def tangent(self, direction: np.ndarray) -> np.ndarray:
+        # Jᵀu is linear in u, so differentiating it by u along the direction gives J·direction.
+        tensors, views = self._trained(self._tensor(direction))
+        if self._transposed is None:
+            probe = torch.zeros_like(self.tracked, requires_grad=True)
+            products = torch.autograd.grad(self.tracked, tensors, probe, create_graph=True, materialize_grads=True)
+            self._transposed = probe, products
+        probe, products = self._transposed
+        return torch.autograd.grad(products, probe, views, retain_graph=True)[0].cpu().numpy()

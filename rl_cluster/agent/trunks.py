@@ -1,0 +1,109 @@
+"""The torch modules that stand before the dense layers: convolutions or the user's own, then an LSTM."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.envs.loading import resolve, users_code
+from rl_cluster.envs.observations import VECTOR, ObservationCodec
+from rl_cluster.envs.spaces import assemble
+from rl_cluster.errors import JobError
+
+
+def channels_first(images: Tensor, layout: str) -> Tensor:
+    if layout == "hw":
+        return images[:, None]
+    if layout == "shwc":
+        return images.permute(0, 1, 4, 2, 3).flatten(1, 2)
+    return images.permute(0, 3, 1, 2) if layout == "hwc" else images
+
+
+def convolutions(channels: int, side: int) -> nn.Sequential:
+    if side >= 36:  # The network of Mnih et al. (2015), which needs 36 pixels a side.
+        layers = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
+    else:
+        layers = [nn.Conv2d(channels, 16, 3, 1 if side < 16 else 2, 1), nn.Conv2d(16, 32, 3, 2, 1)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, 2**0.5)
+        nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU(inplace=True))), nn.Flatten())
+
+
+class ImageEncoder(nn.Module):
+    """Each image through convolutions of its own, joined with the vector."""
+
+    def __init__(self, codec: ObservationCodec) -> None:
+        super().__init__()
+        self.layouts = {name: layout for name, (_, layout) in codec.images.items()}
+        shapes = [channels_first(torch.zeros(1, *leaf.shape), layout).shape for leaf, layout in codec.images.values()]
+        self.stacks = nn.ModuleList(convolutions(shape[1], min(shape[2:])) for shape in shapes)
+        self.has_vector = codec.width > 0
+
+    def forward(self, features: dict[str, Tensor]) -> Tensor:
+        parts = [
+            stack(channels_first(features[name], layout))
+            for stack, (name, layout) in zip(self.stacks, self.layouts.items(), strict=True)
+        ]
+        parts += [features[VECTOR]] * self.has_vector
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+class UserEncoder(nn.Module):
+    """Hands the user's module a batch that is nested as the observation space is."""
+
+    def __init__(self, architecture: Architecture, codec: ObservationCodec, workdir: str) -> None:
+        super().__init__()
+        self.codec = codec
+        self.module = resolve(architecture.trunk, workdir)(codec.space, **architecture.trunk_kwargs)
+        if not isinstance(self.module, nn.Module):
+            raise JobError(f"network.trunk should make a torch.nn.Module, not a {type(self.module).__name__}")
+
+    def forward(self, features: dict[str, Tensor]) -> Tensor:
+        parts = {leaf.path: features[name] for name, (leaf, _) in self.codec.images.items()}
+        for leaf, columns in self.codec.columns:
+            part = features[VECTOR][:, columns]
+            parts[leaf.path] = part if leaf.name in self.codec.one_hot else part.reshape(-1, *leaf.shape)
+        return self.module(assemble(self.codec.space, parts.get))
+
+
+class Trunk(nn.Module):
+    def __init__(self, architecture: Architecture, codec: ObservationCodec, workdir: str) -> None:
+        super().__init__()
+        sample = {name: torch.zeros(2, *leaf.shape) for name, (leaf, _) in codec.images.items()}
+        with users_code("building network.trunk"), torch.no_grad():
+            self.encoder = UserEncoder(architecture, codec, workdir) if architecture.trunk else ImageEncoder(codec)
+            encoded = self.encoder.eval()(sample | {VECTOR: torch.zeros(2, codec.width)})
+        if not isinstance(encoded, Tensor) or encoded.ndim != 2 or len(encoded) != 2:
+            raise JobError("network.trunk should return one tensor of shape [batch, features]")
+        self.width, size = encoded.shape[1], architecture.lstm_size
+        self.state_size = 2 * size
+        if size:
+            # Thousands of convolution outputs would saturate the LSTM's gates.
+            wide = self.width > 4 * size
+            self.narrow = nn.Sequential(nn.Linear(self.width, 4 * size), nn.ReLU()) if wide else nn.Identity()
+            self.lstm = nn.LSTMCell(min(self.width, 4 * size), size)
+            self.width = self.lstm.input_size + size
+            nn.init.orthogonal_(self.lstm.weight_ih)
+            nn.init.orthogonal_(self.lstm.weight_hh)
+            nn.init.ones_(self.lstm.bias_hh[size : 2 * size])  # Begin by remembering.
+
+    def forward(self, features: dict[str, Tensor], state: Any, starts: Tensor | None) -> tuple[Tensor, Any]:
+        encoded = self.encoder(features)
+        if not self.state_size:
+            return encoded, None
+        encoded = self.narrow(encoded)
+        hidden, cell = state.split(self.lstm.hidden_size, 1)
+        if starts is None:
+            hidden, cell = self.lstm(encoded, (hidden, cell))
+            recalled = hidden
+        else:
+            steps = []
+            inputs, keeps = encoded.view(*starts.shape, -1), (~starts).float()[..., None]
+            for step, keep, resets in zip(inputs, keeps, starts.any(1).tolist(), strict=True):
+                hidden, cell = self.lstm(step, (hidden * keep, cell * keep) if resets else (hidden, cell))
+                steps.append(hidden)
+            recalled = torch.cat(steps)
+        # The observation passes the LSTM by as well, so that what needs no memory is learned as fast as ever.
+        return torch.cat([encoded, recalled], 1), torch.cat([hidden, cell], 1)

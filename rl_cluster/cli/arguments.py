@@ -1,0 +1,40 @@
+"""Arguments that several commands share."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rl_cluster.job import Job
+
+JobAndOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[JOB] [KEY=VALUE]...", help="A job file, keys to set, or both.")
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.  [default: a new one in ./runs]")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="RAY", help="A Ray cluster's host:port, or auto.  [default: start Ray here]"),
+]
+
+
+def overrides_from(words: list[str] | None) -> dict[str, Any]:
+    from rl_cluster.job_file import parse_overrides
+
+    return parse_overrides(words or [])
+
+
+def split_words(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    """The job file, if the first word is one, and the overrides."""
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):
+        return words[0], overrides_from(words[1:])
+    return None, overrides_from(words)
+
+
+def job_from(words: list[str] | None) -> "Job":
+    from rl_cluster.job_file import load_job
+
+    return load_job(*split_words(words))

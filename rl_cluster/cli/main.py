@@ -1,0 +1,106 @@
+"""The commands. Heavy imports wait until a command runs, so that help and refusals are quick."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from rl_cluster import __version__
+from rl_cluster.cli.arguments import (
+    Address,
+    Folder,
+    JobAndOverrides,
+    Out,
+    Overrides,
+    job_from,
+    overrides_from,
+)
+from rl_cluster.cli.results import describe_evaluation, describe_run, next_command
+from rl_cluster.errors import Interrupted, JobError, RunFailed
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rl-cluster {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train reinforcement-learning agents by policy gradient, on Ray."""
+
+
+@contextlib.contextmanager
+def working() -> Any:
+    """Keeps standard output for results, whatever an environment prints, and tells of a stop by signal."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Interrupted as stopped:
+        print(f"Stopped and saved. To go on:\n  {next_command('resume', stopped.path)}")
+        raise typer.Exit(128 + stopped.signal_number) from None
+
+
+@app.command()
+def train(words: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
+    """Train a job, such as: rl-cluster train env=CartPole-v1 stop.return=475"""
+    job = job_from(words)
+    from rl_cluster import api
+
+    with working():
+        run = api.train_job(job, out, address, progress=True)
+    print(describe_run(run.path, run.summary))
+
+
+@app.command()
+def resume(folder: Folder, words: Overrides = None, address: Address = None) -> None:
+    """Continue a run or a sweep, such as: rl-cluster resume DIR stop.steps=2e6"""
+    overrides = overrides_from(words)
+    from rl_cluster import api
+
+    with working():
+        run = api.resume_run(folder, overrides, address, progress=True)
+    print(describe_run(run.path, run.summary))
+
+
+@app.command()
+def evaluate(
+    folder: Folder,
+    words: Overrides = None,
+    episodes: Annotated[int | None, typer.Option(help="How many episodes.  [default: 20]")] = None,
+    best: Annotated[bool, typer.Option("--best", help="Score the best checkpoint, not the latest.")] = False,
+    sampled: Annotated[bool, typer.Option("--sampled", help="Sample actions instead of taking the likeliest.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes' starts and sampled actions.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Score a run's policy on whole episodes."""
+    overrides = overrides_from(words)
+    if clash := overrides.keys() & {"episodes", "seed", "best", "greedy", "path"}:
+        raise JobError(f"{min(clash)} is not a setting of evaluate; see rl-cluster evaluate --help")
+    from rl_cluster import api
+
+    with working():
+        result = api.evaluate(folder, episodes, best=best, greedy=not sampled, seed=seed, **overrides)
+    for problem in result["skipped_checkpoints"]:
+        print(f"{problem}; using {result['checkpoint']}", file=sys.stderr)
+    print(json.dumps(result) if as_json else describe_evaluation(result))
+
+
+def main() -> None:
+    # Before NumPy loads: its idle threads would spin on the workers' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Until a run takes the signal over, leave by an exception, so that environments are closed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(prog_name="rl-cluster")
+    except (JobError, RunFailed) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, JobError) else 1)

@@ -1,0 +1,124 @@
+"""Starting an embedded Ray, or joining a cluster."""
+
+import contextlib
+import functools
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import _raylet  # type: ignore[attr-defined]
+from ray._private import node, ray_constants, services, utils
+
+from rl_cluster.cores import usable_cores
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job
+
+EMBEDDED_VARIABLES = {
+    # Despite its name, this keeps every Ray process on loopback on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves training.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+# The raylet holds its agents' standard input open, so this lives exactly as long as the raylet does.
+IDLE_AGENT = "sh -c cat"
+
+
+@contextlib.contextmanager
+def ray_running(job: Job, address: str | None) -> Iterator[None]:
+    """Uses the Ray that the caller has started, or the cluster at `address`, or starts one and stops it."""
+    if ray.is_initialized():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        if address:
+            stack.callback(ray.shutdown)
+            connect(job, address)
+        else:
+            stack.enter_context(embedded_ray(warm_workers=job.worker_range[0] + 1))
+        yield
+
+
+def connect(job: Job, address: str) -> None:
+    with patch.object(utils, "set_sigterm_handler"):
+        try:
+            ray.init(address=address, **QUIET)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise JobError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[None]:
+    """A private Ray on loopback that tries no outside address and leaves no files.
+
+    Ray has no switches for most of this, so its private modules are patched while it starts.
+    """
+    # Unix sockets live here, and their paths may have only 107 bytes.
+    folder = tempfile.mkdtemp(prefix="rl", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")
+    cpus = cpus or usable_cores()
+    lean_start = functools.partial(_start_process, services.start_ray_process, min(warm_workers, 2 * cpus + 1))
+    try:
+        with (
+            patch.dict(os.environ, EMBEDDED_VARIABLES),
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            patch.object(utils, "set_sigterm_handler"),
+            # The API server asks three cloud metadata addresses where it runs, even with no dashboard.
+            patch.object(node.Node, "start_api_server"),
+            patch.object(node.Node, "start_monitor"),
+            patch.object(node.Node, "start_log_monitor"),
+            patch.object(services, "start_ray_process", lean_start),
+            patch.object(services, "get_node", functools.partial(_get_node, services.get_node)),
+            # Out of our process group, so that a signal to the group leaves a server to save from.
+            patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, start_new_session=True)),
+        ):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                _temp_dir=folder,
+                _system_config={
+                    "preload_python_modules": ["rl_cluster.cluster.actors"],
+                    "enable_metrics_collection": False,
+                    "enable_pipe_based_agent_to_parent_health_check": True,
+                },
+                **QUIET,
+            )
+        yield
+    finally:
+        ray.shutdown()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_process(start: Any, warm_workers: int, command: list[str], kind: str, **options: Any) -> Any:
+    if kind == ray_constants.PROCESS_TYPE_RAYLET:
+        changed = {
+            "--num_prestart_python_workers": str(warm_workers),
+            "--maximum_startup_concurrency": str(max(warm_workers, 2)),
+            # The two agents serve the dashboard and runtime environments, and take 1.5 s to start.
+            "--dashboard_agent_command": IDLE_AGENT,
+            "--runtime_env_agent_command": IDLE_AGENT,
+        }
+        given = dict(word.split("=", 1) for word in command if "=" in word)
+        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"):
+            # The raylet waits for each agent to write down its port; -1 stands for none.
+            name = getattr(_raylet, f"{port}_PORT_NAME")
+            _raylet.persist_port(given["--session_dir"], given["--node_id"], name, -1)
+        command = [word for word in command if word.partition("=")[0] not in changed]
+        command += [f"{flag}={value}" for flag, value in changed.items()]
+    return start(command, kind, **options)
+
+
+def _get_node(get_node: Any, gcs_address: str, node_id: str) -> Any:
+    """Ray's own wait for the node sleeps for a whole second."""
+    client, deadline = _raylet.GcsClient(address=gcs_address), time.monotonic() + 10
+    while not client.get_all_node_info() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return get_node(gcs_address, node_id)

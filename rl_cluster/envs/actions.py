@@ -1,0 +1,104 @@
+"""Actions as a network gives them: some choices and some numbers near [−1, 1], in one row."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_cluster.envs.spaces import Leaf, assemble, leaves_of
+from rl_cluster.errors import JobError
+
+MAX_OUTPUTS = 1_000_000
+# An integer Box with no more values than this is a choice; a wider one is a rounded number.
+MAX_BOX_CHOICES = 32
+# Bounds past this stand for "none": environments often give the largest float.
+UNBOUNDED = 1e15
+
+
+def _is_choice(leaf: Leaf) -> bool:
+    space = leaf.space
+    if not isinstance(space, spaces.Box):
+        return True
+    return leaf.space.dtype.kind != "f" and bool((space.high.astype(float) - space.low < MAX_BOX_CHOICES).all())
+
+
+class NumberRange:
+    """Maps [−1, 1] onto a Box's bounds. A missing bound leaves the scale at 1."""
+
+    def __init__(self, space: Any) -> None:
+        low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+        has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
+        self.low, self.high = np.where(has_low, low, -UNBOUNDED), np.where(has_high, high, UNBOUNDED)
+        self.scale = np.where(has_low & has_high, (self.high - self.low) / 2, 1.0)
+        self.centre = np.select([has_low, has_high], [self.low + self.scale, self.high - self.scale], 0.0)
+        self.whole = space.dtype.kind != "f"
+
+
+class ActionCodec:
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.leaves = leaves_of(space, "action")
+        choices = [leaf for leaf in self.leaves if _is_choice(leaf)]
+        numbers = [leaf for leaf in self.leaves if not _is_choice(leaf)]
+        self.firsts = {leaf.path: leaf.choices()[0] for leaf in choices}
+        self.ranges = {leaf.path: NumberRange(leaf.space) for leaf in numbers}
+        ends = np.cumsum([leaf.size for leaf in choices + numbers])
+        self.columns = [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(choices + numbers, ends, strict=True)]
+        counts = np.array([count for leaf in choices for count in leaf.choices()[1]], np.int64)
+        self.groups, self.options = len(counts), int(counts.max(initial=0))
+        self.numbers = sum(leaf.size for leaf in numbers)
+        self.outputs = self.groups * self.options + self.numbers
+        if self.outputs > MAX_OUTPUTS:
+            raise JobError(f"the action needs {self.outputs:,} network outputs; the limit is {MAX_OUTPUTS:,}")
+        # Choices are padded to the widest, so that one array holds them all.
+        self.exists = np.arange(self.options) < counts[:, None]
+        self.padded = not self.exists.all()
+        self.mask_size = int(counts.sum())
+
+    def legal(self, masks: Any) -> np.ndarray:
+        """From a row of flags per observation, one choice after another, to [rows, groups, options]."""
+        flags = np.asarray(masks).reshape(len(masks), -1) > 0
+        if flags.shape[1] != self.mask_size:
+            raise JobError(f"action_mask has {flags.shape[1]} entries, but {self.space} needs {self.mask_size}")
+        legal = np.zeros((len(flags), self.groups, self.options), bool)
+        legal[:, self.exists] = flags
+        return legal
+
+    def decode(self, rows: np.ndarray) -> dict[tuple[Any, ...], np.ndarray]:
+        """For each leaf, by its path, valid actions stacked along the first axis."""
+        parts = {}
+        for leaf, columns in self.columns:
+            if span := self.ranges.get(leaf.path):
+                values = np.minimum(np.maximum(span.centre + span.scale * rows[:, columns], span.low), span.high)
+                values = values.round() if span.whole else values
+            else:
+                values = rows[:, columns] + self.firsts[leaf.path]
+            parts[leaf.path] = values.astype(leaf.space.dtype).reshape(len(rows), *leaf.shape)
+        return parts
+
+    def stacked(self, rows: np.ndarray) -> Any:
+        """The actions as a vector environment takes them."""
+        return assemble(self.space, self.decode(rows).__getitem__)
+
+    def each(self, rows: np.ndarray) -> list[Any]:
+        """The actions one by one, as single environments take them."""
+        parts = self.decode(rows)
+        lists = {
+            leaf.path: parts[leaf.path].tolist()
+            if isinstance(leaf.space, spaces.Discrete)
+            else [parts[leaf.path][row, ...] for row in range(len(rows))]
+            for leaf in self.leaves
+        }
+        if () in lists:
+            return lists[()]
+        return [
+            assemble(self.space, dict(zip(lists, row, strict=True)).__getitem__)
+            for row in zip(*lists.values(), strict=True)
+        ]
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """One environment's mask as one row. Gymnasium gives a tuple of masks for several choices."""
+    if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask])
+    return np.array(mask).ravel()

@@ -1,0 +1,159 @@
+"""Several environments stepped as one: the interface, and the plain back end."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.envs.actions import ActionCodec, flat_mask
+from rl_cluster.envs.observations import MASK, Features, ObservationCodec
+from rl_cluster.errors import JobError
+
+MAX_INFO_KEYS = 64
+
+
+class Halted(BaseException):
+    """The run is over: leave the rollout unfinished."""
+
+
+class Watch:
+    """Shared with another thread or a signal handler, to see a hung simulator and to stop a slow one."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.in_environment = False
+        self.halted = False
+
+    def tick(self) -> None:
+        self.calls += 1
+        if self.halted:
+            raise Halted
+
+
+class Step(NamedTuple):
+    features: Features  # What each environment shows next: after an episode's end, the new episode's start.
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    real: np.ndarray  # False where the environment was paused, or spent the step on a reset.
+    last_features: Features | None  # The true last observations: a row for each of `truncated`.
+    infos: dict[int, dict[str, float]]  # The numbers in `info`, for each episode that ended.
+
+
+def info_numbers(info: dict[str, Any]) -> dict[str, float]:
+    numbers = {
+        str(key): float(value)
+        for key, value in info.items()
+        if isinstance(value, Real | np.bool_) and math.isfinite(value)
+    }
+    return dict(list(numbers.items())[:MAX_INFO_KEYS])
+
+
+class EnvBatch:
+    """Environments reset themselves when an episode ends."""
+
+    can_pause = False
+
+    def __init__(
+        self,
+        size: int,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        mask_source: str | None,
+        watch: Watch,
+    ) -> None:
+        self.size = size
+        self.observations = observations
+        self.actions = actions
+        self.mask_source = mask_source
+        self.watch = watch
+
+    def reset(self, seeds: list[int]) -> Features:
+        raise NotImplementedError
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
+        """Takes the network's action rows. What a step does to environments that are not `active` is ignored."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def features(self, parts: Features, masks: Any, acting: bool = True) -> Features:
+        features = self.observations.encode(parts)
+        if self.mask_source:
+            features[MASK] = self.actions.legal(masks)
+            if acting and not features[MASK].any(-1).all():
+                raise JobError("action_mask is empty: the environment allows no action, yet the episode goes on")
+        return features
+
+
+def read_mask(source: str, env: Any, observation: Any, info: dict[str, Any]) -> np.ndarray:
+    if source == "method":
+        return flat_mask(env.get_wrapper_attr("action_masks")())
+    holder = observation if source == "observation" else info
+    if MASK not in holder:
+        raise JobError(f"action_mask must be in the {source} of every reset and step, but one lacks it")
+    return flat_mask(holder[MASK])
+
+
+class PlainBatch(EnvBatch):
+    """Any Gymnasium environments, one after another."""
+
+    can_pause = True
+
+    def __init__(self, make: Callable[[int], Any], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._parts = self.observations.buffers(self.size)
+        self._masks = [np.ones(self.actions.mask_size)] * self.size
+        self.envs: list[Any] = []
+        with contextlib.ExitStack() as opened:
+            for row in range(self.size):
+                self.watch.tick()
+                self.envs.append(make(row))
+                opened.callback(self.envs[-1].close)
+            self._opened = opened.pop_all()
+
+    def _see(self, row: int, observation: Any, info: dict[str, Any]) -> None:
+        self.observations.write(self._parts, row, observation)
+        if self.mask_source:
+            self._masks[row] = read_mask(self.mask_source, self.envs[row], observation, info)
+
+    def reset(self, seeds: list[int]) -> Features:
+        for row, env in enumerate(self.envs):
+            self.watch.tick()
+            self._see(row, *env.reset(seed=seeds[row]))
+        return self.features(self._parts, self._masks)
+
+    def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
+        rewards = np.zeros(self.size)
+        terminated, truncated = np.zeros((2, self.size), bool)
+        infos, last_rows = {}, []
+        each, tick = self.actions.each(actions), self.watch.tick
+        for row in active.nonzero()[0].tolist():
+            tick()
+            env = self.envs[row]
+            observation, reward, over, cut, info = env.step(each[row])
+            rewards[row] = reward.item() if type(reward) is np.ndarray else reward
+            if over or cut:
+                infos[row] = info_numbers(info)
+                if over:
+                    terminated[row] = True
+                else:
+                    truncated[row] = True
+                    last_rows.append(self._last_features(row, observation, info))
+                observation, info = env.reset()
+            self._see(row, observation, info)
+        last = {name: np.concatenate([row[name] for row in last_rows]) for name in last_rows[0]} if last_rows else None
+        return Step(self.features(self._parts, self._masks), rewards, terminated, truncated, active, last, infos)
+
+    def _last_features(self, row: int, observation: Any, info: dict[str, Any]) -> Features:
+        # Nobody acts on a last observation, so its mask may be absent or empty.
+        self._see(row, observation, {MASK: np.ones(self.actions.mask_size), **info})
+        parts = {name: part[row : row + 1] for name, part in self._parts.items()}
+        return self.features(parts, self._masks[row : row + 1], acting=False)
+
+    def close(self) -> None:
+        self._opened.close()

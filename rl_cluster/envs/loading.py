@@ -1,0 +1,164 @@
+"""From the names in a job to live environments."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from rl_cluster.errors import JobError, RunFailed, import_extra, missing_extra, user_traceback
+from rl_cluster.job import Job, Reference
+
+INDEX_ARGUMENT = "env_index"
+# Packages that register environments when imported, by the start of their ids: module and extra.
+REGISTRARS = {"ALE/": ("ale_py", "atari"), "MiniGrid-": ("minigrid", "minigrid")}
+EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "minigrid": "minigrid", "ale_py": "atari", "pygame": "video"}
+OLD_GYM = (
+    "the environment follows the old Gym API. Subclass gymnasium.Env, use gymnasium.spaces, make "
+    "reset(self, *, seed=None, options=None) return (observation, info), and make step return "
+    "(observation, reward, terminated, truncated, info)"
+)
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+
+
+@contextlib.contextmanager
+def working_in(workdir: str) -> Iterator[None]:
+    """Lets the user's code import its siblings and open its data. A run that moved may have no such folder."""
+    if not os.path.isdir(workdir):
+        yield
+        return
+    sys.path.insert(0, workdir)
+    try:
+        with contextlib.chdir(workdir):
+            yield
+    finally:
+        sys.path.remove(workdir)
+
+
+@contextlib.contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    """Turns an exception in the user's code into a failure that shows their traceback."""
+    try:
+        yield
+    except (JobError, RunFailed):
+        raise
+    except Exception as error:
+        raise RunFailed(f"{doing} failed:\n{user_traceback(error)}") from error
+
+
+def _import(source: str, workdir: str) -> Any:
+    if not source.endswith(".py"):
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            if error.name in EXTRAS:
+                raise missing_extra(source, EXTRAS[error.name]) from None
+            raise JobError(f"there is no module {source!r}, installed or in {workdir}") from None
+    path = Path(workdir, source).resolve()
+    if not path.is_file():
+        raise JobError(f"there is no file {path}. If the code has moved, set workdir to its folder")
+    # Two projects' `env.py` may meet in one process, and a file may be edited between two runs.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path[1:]:
+            sys.path.append(str(path.parent))
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def resolve(reference: Reference, workdir: str) -> Any:
+    """The object that `module:Name` or `file.py:Name` stands for."""
+    if callable(reference):
+        return reference
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise JobError(f"{reference!r} should be module:Name or file.py:Name")
+    module = _import(source, workdir)
+    if not callable(getattr(module, name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise JobError(f"{source} has no class or function {name!r}; it has: {', '.join(own) or 'none'}")
+    return getattr(module, name)
+
+
+def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
+    """The registration that `job.env` names, or None if it names a class or a factory."""
+    if callable(job.env):
+        return None
+    source, _, name = job.env.rpartition(":")
+    if name.endswith(".py"):
+        raise JobError(f"env: name the class or factory too, as {name}:MyEnv")
+    if source and (callable(getattr(_import(source, job.workdir), name, None)) or name not in gymnasium.registry):
+        resolve(job.env, job.workdir)
+        return None
+    for prefix, (module, extra) in REGISTRARS.items():
+        if name.startswith(prefix):
+            import_extra(module, name, extra)
+    try:
+        spec = gymnasium.spec(name)
+    except gymnasium.error.Error as error:
+        raise JobError(f"env: {error}") from None
+    # A class from a user's file cannot be sent by name; each worker imports the file for itself.
+    return dataclasses.replace(spec, entry_point=None, vector_entry_point=None) if source else spec
+
+
+def _arguments(creator: Any, given: dict[str, Any], index: int) -> dict[str, Any]:
+    signature = inspect.signature(creator)
+    arguments = given | ({INDEX_ARGUMENT: index} if INDEX_ARGUMENT in signature.parameters else {})
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise JobError(f"env_kwargs do not fit {getattr(creator, '__name__', 'the environment')}: {error}") from None
+    return arguments
+
+
+def make_env(job: Job, spec: Any, index: int, **extra_kwargs: Any) -> Any:
+    """One wrapped environment. `spec` is from `find_spec`; `index` is unique among those alive in a run."""
+    kwargs = job.env_kwargs | extra_kwargs
+    limit = kwargs.pop("max_episode_steps", None) if spec else None
+    if spec is None:
+        creator = resolve(job.env, job.workdir)
+        env = creator(**_arguments(creator, kwargs, index))
+    else:
+        if spec.entry_point is None:
+            _import(str(job.env).rpartition(":")[0], job.workdir)
+            spec = gymnasium.spec(spec.id)
+        kwargs = _arguments(_entry_point(spec), spec.kwargs | kwargs, index)
+        env = gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+    if not isinstance(env, gymnasium.Env):
+        old = hasattr(env, "step") and hasattr(env, "reset")
+        raise JobError(OLD_GYM if old else f"env: expected a gymnasium.Env, got {type(env).__name__}")
+    for wrapper in job.wrappers:
+        env = resolve(wrapper.name, job.workdir)(env, **wrapper.kwargs)
+    return env
+
+
+def _entry_point(spec: Any) -> Any:
+    if callable(spec.entry_point):
+        return spec.entry_point
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Box2D's bindings warn about themselves.
+            return gymnasium.envs.registration.load_env_creator(spec.entry_point)
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError):
+        if extra := next((EXTRAS[part] for part in spec.entry_point.split(":")[0].split(".") if part in EXTRAS), None):
+            raise missing_extra(spec.id, extra) from None
+        raise

@@ -1,0 +1,102 @@
+"""Observations as a network takes them: one float vector, each image as it came, and the action mask."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl_cluster.envs.spaces import Leaf, leaves_of
+from rl_cluster.errors import JobError, NonFinite
+
+MASK = "action_mask"
+VECTOR = "vector"
+MAX_FEATURES = 1_000_000
+# Each array has a row per observation.
+Features = dict[str, np.ndarray]
+
+
+def image_layout(leaf: Leaf, preferred: str) -> str | None:
+    """The axes of an image (channels, height, width, stacked frames), or None if the leaf is not one."""
+    shape = leaf.shape
+    if not isinstance(leaf.space, spaces.Box) or not 2 <= len(shape) <= 4:
+        return None
+    layout = {2: "hw", 3: preferred, 4: "shwc"}[len(shape)]
+    if layout == "auto":
+        layout = "chw" if shape[0] < shape[2] else "hwc"
+    side = min(shape[layout.index("h")], shape[layout.index("w")])
+    chosen = len(shape) == 3 and preferred != "auto"
+    pixels = leaf.space.dtype == np.uint8 and side >= 5
+    return layout if chosen or pixels or (len(shape) > 2 and side >= 16) else None
+
+
+class ObservationCodec:
+    """`images` maps the names of the leaves that are images to their layouts."""
+
+    def __init__(self, space: Any, images: dict[str, str], mask_source: str | None) -> None:
+        self.space = space
+        in_observation = [(MASK,)] if mask_source == "observation" else []
+        self.leaves = [leaf for leaf in leaves_of(space, "observation") if leaf.path not in in_observation]
+        self.images = {leaf.name: (leaf, images[leaf.name]) for leaf in self.leaves if leaf.name in images}
+        # Box numbers come first, because only they are normalised.
+        others = sorted(
+            (leaf for leaf in self.leaves if leaf.name not in images),
+            key=lambda leaf: not isinstance(leaf.space, spaces.Box),
+        )
+        self.numbers = sum(leaf.size for leaf in others if isinstance(leaf.space, spaces.Box))
+        self.one_hot = {
+            leaf.name: leaf.choices()
+            for leaf in others
+            if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete)
+        }
+        self.columns: list[tuple[Leaf, slice]] = []
+        self.width = 0
+        for leaf in others:
+            width = int(self.one_hot[leaf.name][1].sum()) if leaf.name in self.one_hot else leaf.size
+            self.columns.append((leaf, slice(self.width, self.width + width)))
+            self.width += width
+        if self.width > MAX_FEATURES:
+            raise JobError(f"the observation needs {self.width:,} network inputs; the limit is {MAX_FEATURES:,}")
+
+    def buffers(self, count: int) -> Features:
+        """Room for `count` observations: an array for each leaf, by its name."""
+        return {leaf.name: np.zeros((count, *leaf.shape), self._dtype(leaf)) for leaf in self.leaves}
+
+    def _dtype(self, leaf: Leaf) -> type:
+        if leaf.name in self.one_hot:
+            return np.float64  # So that a NaN or a fraction is seen, not cast into a valid choice.
+        return np.uint8 if leaf.name in self.images and leaf.space.dtype == np.uint8 else np.float32
+
+    def write(self, buffers: Features, row: int, observation: Any) -> None:
+        """Copies at once: an environment may reuse its array."""
+        for leaf in self.leaves:
+            buffers[leaf.name][row] = leaf.take(observation)
+
+    def encode(self, parts: Features) -> Features:
+        """From an array for each leaf to new arrays for the network."""
+        count = len(parts[self.leaves[0].name])
+        vector = np.zeros((count, self.width), np.float32)
+        for leaf, columns in self.columns:
+            values = parts[leaf.name].reshape(count, leaf.size)
+            if leaf.name in self.one_hot:
+                vector[np.arange(count)[:, None], columns.start + self._hot_columns(leaf, values)] = 1
+            else:
+                vector[:, columns] = values
+        features = {VECTOR: vector}
+        for name, (leaf, _) in self.images.items():
+            features[name] = np.array(parts[name], self._dtype(leaf))
+            if features[name].dtype != np.uint8 and not np.isfinite(features[name]).all():
+                raise NonFinite(f"{name} is not finite")
+        if not np.isfinite(vector).all():
+            bad = next(leaf for leaf, columns in self.columns if not np.isfinite(vector[:, columns]).all())
+            raise NonFinite(f"{bad.name} is not finite")
+        return features
+
+    def _hot_columns(self, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+        first, counts = self.one_hot[leaf.name]
+        offsets = values - first
+        inside = (offsets >= 0) & (offsets < counts) & (offsets == np.floor(offsets))
+        if not inside.all():
+            if not np.isfinite(values).all():
+                raise NonFinite(f"{leaf.name} is not finite")
+            raise JobError(f"{leaf.name} holds {values[~inside][0]:g}, which is outside {leaf.space}")
+        return offsets.astype(np.intp) + (np.cumsum(counts) - counts)

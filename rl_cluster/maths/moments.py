@@ -1,0 +1,41 @@
+"""A count, mean and variance that can be merged exactly across workers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Moments(NamedTuple):
+    size: float
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @staticmethod
+    def of(samples: np.ndarray) -> "Moments":
+        """Over the first axis."""
+        if not len(samples):
+            return EMPTY
+        share = np.full(len(samples), 1 / len(samples))
+        mean = share @ samples
+        return Moments(len(samples), mean, share @ np.square(samples - mean))
+
+    def merged(self, other: "Moments") -> "Moments":
+        """Chan's formula: the moments of both sets of samples together."""
+        if not self.size or not other.size:
+            return self if self.size else other
+        size = self.size + other.size
+        share, gap = other.size / size, other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
+        return Moments(size, self.mean + share * gap, variance)
+
+    def at_most(self, size: float) -> "Moments":
+        """The same mean and variance with less weight, so that later samples displace them."""
+        return self._replace(size=min(self.size, max(size, 0)))
+
+
+EMPTY = Moments(0, np.zeros(()), np.ones(()))
+Statistics = dict[str, Moments]
+
+
+def merged(first: Statistics, second: Statistics) -> Statistics:
+    return first | {name: first.get(name, EMPTY).merged(moments) for name, moments in second.items()}

@@ -1,0 +1,1 @@
+"""Estimators and update rules."""

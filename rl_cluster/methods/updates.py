@@ -1,0 +1,107 @@
+"""What the server does with each kind of payload: gradients, changes in weights, batches or scores."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.agent.network import Network
+from rl_cluster.agent.rollout import Rollout
+from rl_cluster.job import Job
+from rl_cluster.maths.moments import Statistics
+from rl_cluster.methods.batch_rules import improve
+from rl_cluster.methods.learner import Context, Descent, Learner
+from rl_cluster.methods.search import SEARCHES
+
+
+class Contribution(NamedTuple):
+    payload: Any
+    staleness: int
+
+
+class Order(NamedTuple):
+    """A candidate for a worker to score."""
+
+    candidate: int
+    weights: np.ndarray
+    episodes: int
+
+
+class Updater:
+    """`state` is all that a checkpoint must keep of the rule."""
+
+    def __init__(
+        self,
+        job: Job,
+        architecture: Architecture,
+        sizes: tuple[int, int],
+        state: dict[str, np.ndarray],
+        rng: np.random.Generator,
+    ) -> None:
+        self.job, self.architecture, self.state, self.rng = job, architecture, state, rng
+        self.descent = Descent(*sizes, state)
+        self.losses: dict[str, float] = {}
+        self._returns: dict[int, list[float]] = defaultdict(list)
+
+    def update(self, weights: np.ndarray, parts: list[Contribution], context: Context, own: Statistics) -> np.ndarray:
+        """The new weights. `own` holds the statistics of the experience behind `parts`."""
+        payloads = [part.payload for part in parts]
+        match self.job.preset.sends:
+            case "gradient":
+                change = self.descent.change(self.job, _mean(payloads), context.rate)
+                return np.add(change, weights, out=change)
+            case "change":
+                return weights + self._combined(parts)
+            case "batch":
+                learner = self._learner
+                learner.job = self.job
+                learner.network.load(weights)
+                learner.begin(context, own)
+                improve(learner, Rollout.join(payloads))
+                self.losses = learner.losses
+                return learner.network.weights.copy()
+            case "score":
+                return self._search(weights, payloads)
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return Learner(self.job, Network(self.architecture, self.job.workdir), self.rng, self.state)
+
+    def _combined(self, parts: list[Contribution]) -> np.ndarray:
+        staleness = sum(part.staleness for part in parts) / len(parts)
+        return _mean([part.payload for part in parts]) / (1 + staleness) ** 0.5
+
+    def _search(self, weights: np.ndarray, payloads: list[dict[int, list[float]]]) -> np.ndarray:
+        for payload in payloads:
+            for candidate, returns in payload.items():
+                self._returns[candidate] += returns
+        scores = None
+        if "candidates" in self.state:
+            if self._unscored():  # A worker was lost: its candidates go out again.
+                return weights
+            scores = np.array([np.mean(self._returns[i]) for i in range(len(self.state["candidates"]))])
+        weights, candidates = SEARCHES[self.job.preset.rule](self.job, self.state, weights, scores, self.rng)
+        self.state["candidates"] = candidates.astype(np.float32)
+        self._returns.clear()
+        return weights.astype(np.float32)
+
+    def _unscored(self) -> list[int]:
+        return [i for i in range(len(self.state.get("candidates", ()))) if not self._returns[i]]
+
+    def orders(self, workers: list[int]) -> dict[int, list[Order]]:
+        """Deals out the candidates. With fewer candidates than workers, it deals out their episodes."""
+        unscored, orders = self._unscored(), defaultdict(list)
+        if unscored and workers:
+            shares = np.array_split(range(self.job.episodes), max(1, len(workers) // len(unscored)))
+            jobs = [(candidate, len(share)) for candidate in unscored for share in shares if len(share)]
+            for i, (candidate, episodes) in enumerate(jobs):
+                orders[workers[i % len(workers)]].append(
+                    Order(candidate, self.state["candidates"][candidate], episodes)
+                )
+        return orders
+
+
+def _mean(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else sum(arrays[1:], arrays[0]) / len(arrays)

@@ -1,0 +1,112 @@
+"""The table of methods. Each is four choices, and the job keys that it reads with their defaults."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Estimator = Literal["baseline", "critic", "action-value", "score"]
+Payload = Literal["gradient", "change", "batch", "score"]
+
+
+@dataclass(frozen=True)
+class Preset:
+    estimator: Estimator
+    sends: Payload
+    rule: str
+    asynchronous: bool
+    # Experience: environments over all workers, and the steps of each in a rollout (None: whole episodes).
+    envs: int
+    steps: int | None
+    settings: dict[str, Any]
+
+    @property
+    def fits_critic_apart(self) -> bool:
+        """Whether the policy and the critic take separate steps, and so cannot share weights."""
+        return self.estimator == "critic" and "value_weight" not in self.settings
+
+
+_FIRST_ORDER = {"optimizer": "adam", "learning_rate": 3e-3, "schedule": "constant", "max_grad_norm": 0.5}
+_ROLLOUTS = {"gamma": 0.99, "rollout_steps": "auto", "normalize_returns": True, "clip_rewards": "auto"}
+_ADVANTAGE = _ROLLOUTS | {
+    "gae_lambda": 0.95,
+    "critic_targets": "lambda",
+    "objective": "start-value",
+    "entropy_weight": 0.0,
+    "normalize_advantages": True,
+}
+_A2C = _ADVANTAGE | _FIRST_ORDER | {"value_weight": 0.5, "critic_learning_rate": "auto"}
+_PPO = _A2C | {"learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256, "clip": 0.2}
+_ASYNCHRONOUS = {"max_staleness": 32, "pushes_per_update": "auto"}
+_CRITIC_FIT = {"critic_fit": "adam", "critic_learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256}
+_NATURAL = _ADVANTAGE | _CRITIC_FIT | {"cg_iterations": 10, "cg_damping": 0.1}
+_EPISODES = _FIRST_ORDER | {
+    "episodes": 16,
+    "learning_rate": 5e-3,
+    "gamma": 0.99,
+    "entropy_weight": 0.0,
+    "normalize_returns": True,
+    "normalize_advantages": False,
+    "clip_rewards": "auto",
+}
+_REINFORCE = _EPISODES | {"credit": "to-go", "baseline": "time"}
+_VPG = _EPISODES | _CRITIC_FIT | {"critic_targets": "monte-carlo", "epochs": 2}
+_ONLINE = {key: value for key, value in _A2C.items() if key not in ("rollout_steps", "gae_lambda")}
+del _ONLINE["critic_targets"], _ONLINE["value_weight"]
+_ONLINE |= {"learning_rate": 5e-4, "critic_learning_rate": 3e-3, "normalize_advantages": False}
+_Q_LEARNING = (_ROLLOUTS | _FIRST_ORDER | _ASYNCHRONOUS) | {
+    "gae_lambda": 1.0,
+    "learning_rate": 2e-3,
+    "exploration": "epsilon-greedy",
+    "epsilon": 0.02,
+    "exploration_steps": 100_000,
+    "temperature": 0.01,
+    "target_period": 20,
+}
+_TRPO = _NATURAL | {"kl_limit": 0.01}
+_NPG = _NATURAL | {"learning_rate": 0.5, "schedule": "constant"}
+_QUASI_NEWTON = _ADVANTAGE | _CRITIC_FIT | {"kl_weight": 5.0, "lbfgs_iterations": 10}
+_SEARCH = {"episodes": 8, "noise": 0.5}
+
+PRESETS: dict[str, Preset] = {
+    "reinforce": Preset("baseline", "batch", "step", False, 16, None, _REINFORCE),
+    "vpg": Preset("critic", "batch", "step", False, 16, None, _VPG),
+    "actor-critic": Preset("critic", "gradient", "step", False, 64, 1, _ONLINE),
+    "a2c": Preset("critic", "gradient", "step", False, 64, 16, _A2C),
+    "a3c": Preset("critic", "gradient", "step", True, 64, 16, _A2C | _ASYNCHRONOUS),
+    "ppo": Preset("critic", "batch", "clipped", False, 16, 64, _PPO | {"critic_fit": "adam"}),
+    "a3c-ppo": Preset("critic", "change", "clipped", True, 32, 64, _PPO | _ASYNCHRONOUS),
+    "natural-gradient": Preset("critic", "batch", "natural", False, 32, 64, _NPG),
+    "trpo": Preset("critic", "batch", "trust-region", False, 32, 64, _TRPO),
+    "quasi-newton": Preset("critic", "batch", "quasi-newton", False, 32, 64, _QUASI_NEWTON),
+    "q-learning": Preset("action-value", "gradient", "step", True, 64, 8, _Q_LEARNING),
+    "hill-climbing": Preset("score", "score", "hill-climbing", False, 8, None, _SEARCH | {"population": 8}),
+    "nelder-mead": Preset("score", "score", "nelder-mead", False, 8, None, _SEARCH),
+    "genetic": Preset("score", "score", "genetic", False, 8, None, _SEARCH | {"population": 24}),
+}
+
+METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset.settings)
+
+# A key on the left has an effect only while the key on the right has one of those values.
+CONDITIONS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "epsilon": ("exploration", ("epsilon-greedy",)),
+    "exploration_steps": ("exploration", ("epsilon-greedy",)),
+    "temperature": ("exploration", ("softmax",)),
+    "critic_learning_rate": ("critic_fit", ("adam",)),
+    "value_weight": ("critic_fit", ("adam",)),
+}
+
+
+def ignored_keys(algorithm: str, given: dict[str, Any]) -> dict[str, str]:
+    """The method keys that would have no effect in this job, each with the reason."""
+    preset = PRESETS[algorithm]
+    settings = preset.settings | given
+    reasons = {}
+    for key in METHOD_KEYS - preset.settings.keys():
+        users = ", ".join(name for name, other in PRESETS.items() if key in other.settings)
+        reasons[key] = f"{algorithm} would ignore it; it is a setting of {users}"
+    conditions = dict(CONDITIONS)
+    if preset.rule != "clipped":
+        conditions |= dict.fromkeys(("epochs", "minibatch_size"), ("critic_fit", ("adam",)))
+    for key, (switch, values) in conditions.items():
+        if key not in reasons and switch in preset.settings and settings[switch] not in values:
+            reasons[key] = f"it would be ignored with {switch}: {settings[switch]}"
+    return reasons

@@ -1,0 +1,101 @@
+"""Checkpoints: a folder of safetensors and JSON, which appears whole or not at all."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.errors import JobError
+from rl_cluster.maths.moments import Moments
+from rl_cluster.runs.files import as_json, write_durably
+from rl_cluster.training.messages import Snapshot
+
+FORMAT = 1
+KEPT = {"latest": 3, "best": 1}
+ARRAYS, RECORD = "state.safetensors", "state.json"
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    architecture: Architecture
+    snapshot: Snapshot
+    skipped: list[str]  # What was wrong with each newer one.
+
+
+def _saved(run: Path, kind: str) -> list[Path]:
+    """Newest first."""
+    paths = [path for path in (run / "checkpoints").glob(f"{kind}-*") if path.name[len(kind) + 1 :].isdigit()]
+    return sorted(paths, key=_serial, reverse=True)
+
+
+def _serial(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+def has_checkpoint(run: Path, kind: str = "latest") -> bool:
+    return bool(_saved(run, kind))
+
+
+def save_checkpoint(run: Path, kind: str, architecture: Architecture, snapshot: Snapshot) -> None:
+    arrays = {"weights": snapshot.weights} | {f"rule/{name}": array for name, array in snapshot.rule.items()}
+    for name, moments in snapshot.statistics.items():
+        arrays |= {
+            f"statistics/{name}/{part}": np.array(value, np.float64) for part, value in moments._asdict().items()
+        }
+    content = safetensors.numpy.save(arrays)
+    header = {"format": FORMAT, "crc32": zlib.crc32(content), "architecture": architecture.to_json()}
+    earlier, partial = _saved(run, kind), run / "checkpoints" / ".partial"
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        write_durably(partial / ARRAYS, content)
+        write_durably(partial / RECORD, as_json(header | snapshot.record).encode())
+        partial.rename(partial.with_name(f"{kind}-{_serial(earlier[0]) + 1 if earlier else 0:06d}"))
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    for old in earlier[KEPT[kind] - 1 :]:
+        shutil.rmtree(old)
+
+
+def load_checkpoint(run: Path, kind: str = "latest") -> Checkpoint:
+    """The newest one that is whole."""
+    saved = _saved(run, kind)
+    skipped: list[str] = []
+    for path in saved:
+        try:
+            return Checkpoint(path, *_read(path), skipped)
+        except JobError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            skipped.append(f"{path} is damaged ({error})")
+    if saved != _saved(run, kind):  # A live run has replaced them meanwhile.
+        return load_checkpoint(run, kind)
+    if skipped:
+        raise JobError(f"no checkpoint can be read: {'; '.join(skipped)}")
+    if kind == "best" and has_checkpoint(run):
+        raise JobError(f"{run} has no best checkpoint: no episode has ended yet")
+    raise JobError(f"{run} is not a run folder: it has no checkpoint")
+
+
+def _read(path: Path) -> tuple[Architecture, Snapshot]:
+    record: dict[str, Any] = json.loads((path / RECORD).read_bytes())
+    if record["format"] != FORMAT:
+        raise JobError(f"{path} has format {record['format']}, and this rl_cluster reads format {FORMAT}; upgrade it")
+    content = (path / ARRAYS).read_bytes()
+    if zlib.crc32(content) != record.pop("crc32"):
+        raise ValueError(f"{ARRAYS} does not match its checksum")
+    arrays = safetensors.numpy.load(content)
+    rule = {name.removeprefix("rule/"): array for name, array in arrays.items() if name.startswith("rule/")}
+    stems = [name.removesuffix("/size") for name in arrays if name.startswith("statistics/") and name.endswith("/size")]
+    statistics = {
+        stem.removeprefix("statistics/"): Moments(
+            float(arrays[f"{stem}/size"]), arrays[f"{stem}/mean"], arrays[f"{stem}/variance"]
+        )
+        for stem in stems
+    }
+    del record["format"]
+    return Architecture.from_json(record.pop("architecture")), Snapshot(arrays["weights"], statistics, rule, record)

@@ -1,0 +1,229 @@
+"""The one run loop. It alone writes the run folder, and it is not on the data path."""
+
+import contextlib
+import dataclasses
+import platform
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from rl_cluster import __version__
+from rl_cluster.envs.batch import Halted, Watch
+from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, save_checkpoint
+from rl_cluster.runs.evaluation import score_policy
+from rl_cluster.runs.folder import MetricsLog, write_job, write_summary
+from rl_cluster.runs.policies import policy_of
+from rl_cluster.runs.preparation import Prepared
+from rl_cluster.training.messages import Snapshot, Status
+from rl_cluster.training.plan import exploration
+from rl_cluster.training.progress import Progress
+from rl_cluster.training.team import ServerLost, Team
+
+SUMMARY_SECONDS = 2.0
+KEPT_INCIDENTS = 200
+# The server has been lost so often without a new checkpoint that something else must be wrong.
+SERVER_LOSS_LIMIT = 5
+
+
+class Driver:
+    """Call `run`; or `start`, then `step` until its status has a `stop_reason`, then `finish`.
+
+    The caller holds the folder's lock.
+    """
+
+    def __init__(self, path: Path, prepared: Prepared, team: Team) -> None:
+        self.path, self.team = path, team
+        self.plan, self._snapshot, self._notices = prepared
+        self.job = self.plan.job
+        record = self._snapshot.record
+        self.history = {"worker_restarts": 0, "server_restarts": 0, "incidents": []} | record.get("history", {})
+        self.summary: dict[str, Any] = {}
+        self.interrupted = False
+        self._best: Snapshot | None = None
+        self._best_record: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}
+        self._evaluated_at = record.get("steps", 0)
+        self._server_losses = 0
+        self._watch = Watch()
+
+    @property
+    def _best_by(self) -> str:
+        return "evaluation" if self.job.evaluation.every_steps else "training"
+
+    def start(self) -> None:
+        write_job(self.path, self.job)
+        with contextlib.suppress(JobError):  # None yet, or damaged: the next report gives a new one.
+            if has_checkpoint(self.path, "best"):
+                record = load_checkpoint(self.path, "best").snapshot.record
+                self._best_record = record if record["best_by"] == self._best_by else {}
+        self._begin_generation()
+
+    def _begin_generation(self) -> None:
+        """Saved before it trains, so that no later start can take the same random streams."""
+        record = Progress(self.job, self._snapshot).record()
+        record |= {
+            "generation": self._snapshot.record.get("generation", -1) + 1,
+            "best_score": self._best_record.get("best_score"),
+        }
+        snapshot = dataclasses.replace(self._snapshot, record=record)
+        self._save(snapshot)
+        self.team.start(snapshot)
+        self._metrics = MetricsLog(self.path, record["steps"])
+        self._write_summary("running", record)
+
+    def step(self) -> Status | None:
+        """Lets training go on for a moment, and records it. None: the server had to be restarted."""
+        try:
+            status = self.team.advance()
+            self._record(status, final=False)
+            if monotonic() - self._saved_at >= self.job.checkpoint_seconds and not status.stop_reason:
+                self._save(self.team.snapshot())
+                self._server_losses = 0
+        except ServerLost as lost:
+            self._restart_server(lost)
+            return None
+        if monotonic() - self._summarised_at >= SUMMARY_SECONDS:
+            self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
+        return status
+
+    def _restart_server(self, lost: ServerLost) -> None:
+        self._server_losses += 1
+        if self._server_losses >= SERVER_LOSS_LIMIT:
+            raise RunFailed(f"the parameter server was lost {self._server_losses} times in a row: {lost}")
+        steps = self._snapshot.record["steps"]
+        message = f"the parameter server was lost ({lost}); it returns from the checkpoint at {steps:,} steps"
+        self.team.incidents.append({"kind": "server_restart", "message": message})
+        self._evaluated_at = min(self._evaluated_at, steps)
+        self._begin_generation()
+
+    def _record(self, status: Status, final: bool) -> None:
+        status.notices, self._notices = self._notices + status.notices, []
+        while self.team.incidents:
+            incident = self.team.incidents.pop(0)
+            if (counter := f"{incident['kind']}s") in self.history:
+                self.history[counter] += 1
+            self.history["incidents"] = [*self.history["incidents"], incident | {"steps": status.steps}][
+                -KEPT_INCIDENTS:
+            ]
+            status.notices.append(incident["message"])
+        if status.best:
+            self._nominate(status.best)
+        every = self.job.evaluation.every_steps
+        if every and status.reports and not self.interrupted and not status.failure:
+            done = final or status.stop_reason
+            if done or status.reports[-1]["steps"] // every > self._evaluated_at // every:
+                self._evaluate(status.reports[-1])
+        self._metrics.append(status.reports)
+        self._latest = status.reports[-1] if status.reports else self._latest
+
+    def _evaluate(self, report: dict[str, Any]) -> None:
+        snapshot, self._evaluated_at = self.team.snapshot(), report["steps"]
+        checkpoint = Checkpoint(self.path, self.plan.architecture, snapshot, [])
+        with contextlib.suppress(Halted):
+            policy = policy_of(checkpoint, self.job.workdir)
+            result = score_policy(self.plan, policy, self.job.evaluation.episodes, True, self.job.seed, self._watch)
+            report |= {"evaluation_score": result["score"], "evaluation_steps": snapshot.record["steps"]}
+            record = {"steps": snapshot.record["steps"], "best_score": (True, result["score"])}
+            self._nominate(Snapshot(snapshot.weights, snapshot.statistics, {}, record))
+
+    def _nominate(self, candidate: Snapshot) -> None:
+        if tuple(candidate.record["best_score"]) >= tuple(self._best_record.get("best_score", ())):
+            self._best_record = candidate.record = candidate.record | {"best_by": self._best_by}
+            self._best = candidate
+
+    def _save(self, snapshot: Snapshot) -> None:
+        for kind, state in (("best", self._best), ("latest", snapshot)):
+            if state:
+                extras = {"exploration": exploration(self.job)} | (
+                    {"history": self.history} if kind == "latest" else {}
+                )
+                save_checkpoint(
+                    self.path,
+                    kind,
+                    self.plan.architecture,
+                    dataclasses.replace(state, record=state.record | extras),
+                )
+        self._snapshot, self._best, self._saved_at = snapshot, None, monotonic()
+        self._latest = snapshot.record
+
+    def configure(self, settings: dict[str, Any]) -> None:
+        """Changes method keys, such as learning_rate, in the live run. The caller has checked the values."""
+        self.job = self.job.model_copy(update=settings)
+        self.team.configure(settings)
+        write_job(self.path, self.job)
+
+    def interrupt(self) -> None:
+        """Safe in a signal handler."""
+        self.interrupted = self._watch.halted = True
+        self.team.interrupt()
+
+    def finish(self, reason: str, failure: BaseException | str | None = None) -> Status | None:
+        """Stops the team, saves, and writes the outcome. `reason` is a stop_reason, `signal` or `failure`."""
+        status = None
+        try:
+            with contextlib.suppress(ServerLost):  # The last checkpoint stands.
+                status = self.team.halt(reason)
+                self._record(status, final=failure is None)
+                self._save(self.team.snapshot())
+        except Exception as error:
+            failure = failure or error
+            raise
+        finally:
+            outcome = "failed" if failure else "interrupted" if reason == "signal" or not status else "finished"
+            details = {"stop_reason": reason, "error": failure and str(failure), "workers": 0}
+            try:
+                self._write_summary(outcome, self._snapshot.record | details)
+            finally:
+                self.team.close()
+        return status
+
+    def _write_summary(self, status: str, record: dict[str, Any]) -> None:
+        counted = Progress(self.job, Snapshot(self._snapshot.weights, {})).record().keys() - {"recent_episodes"}
+        best = self._best_record
+        self.summary = {
+            "status": status,
+            **{key: value for key, value in record.items() if key in counted},
+            **{key: record.get(key) for key in ("workers", "stop_reason", "error")},
+            "best": {"score": best["best_score"][1], "steps": best["steps"], "by": best["best_by"]} if best else None,
+            **self.history,
+            "envs_per_worker": self.plan.envs_per_worker,
+            "backend": self.plan.task.backend,
+            "network": str(self.plan.architecture),
+            "versions": self.summary.get("versions") or _versions(),
+        }
+        write_summary(self.path, self.summary)
+        self._summarised_at = monotonic()
+
+    def run(self, show: Callable[[Status], None]) -> None:
+        try:
+            self._run(show)
+        except OSError as error:
+            raise RunFailed(
+                f"cannot write in {self.path}: {error.strerror or error}. Earlier checkpoints are intact"
+            ) from error
+
+    def _run(self, show: Callable[[Status], None]) -> None:
+        status = None
+        try:
+            self.start()
+            while not self.interrupted and not (status and status.stop_reason):
+                if status := self.step():
+                    show(status)
+            if status and status.failure:
+                raise RunFailed(status.failure)
+        except KeyboardInterrupt:  # Repeated signals: the first did not get through a hung simulator.
+            self.interrupt()
+        except Exception as error:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                self.finish("failure", error)
+            raise
+        if status := self.finish((status and status.stop_reason) or "signal"):
+            show(status)
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("ray", "torch", "gymnasium", "numpy")}
+    return {"rl_cluster": __version__, "python": platform.python_version(), **libraries}

@@ -1,0 +1,108 @@
+"""All that can refuse a job, done before Ray starts and before anything is written."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rl_cluster.agent.architecture import Architecture, design
+from rl_cluster.agent.network import Network
+from rl_cluster.envs.loading import working_in
+from rl_cluster.envs.task import check_task
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job
+from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
+from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
+from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.policies import with_trunk
+from rl_cluster.training.messages import Snapshot
+from rl_cluster.training.plan import Plan, check_method_fits
+from rl_cluster.training.progress import Progress
+
+# The stored weights, optimiser and statistics mean something only under these.
+FIXED_KEYS = (
+    "algorithm",
+    "network",
+    "init_from",
+    "optimizer",
+    "critic_fit",
+    "objective",
+    "normalize_observations",
+    "normalize_returns",
+    "population",
+)
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    snapshot: Snapshot
+    notices: list[str]
+
+
+def prepare(job: Job, first_env_index: int = 0) -> Prepared:
+    """A new run."""
+    with working_in(job.workdir):
+        task = check_task(job, first_env_index)
+        architecture = design(job, task)
+        network = Network(architecture, job.workdir, job.seed)
+    check_method_fits(job, network)
+    plan = Plan(job, task, architecture, network.actor.stop, first_env_index)
+    if not job.init_from:
+        return Prepared(plan, Snapshot(network.initial_weights(job.network.log_std), {}), [])
+    source = load_checkpoint(Path(job.init_from))
+    _check_same_network(source.architecture, plan)
+    stale = {"rewards", "advantages"} | (set() if job.normalize_returns else {"returns"})
+    statistics = {name: moments for name, moments in source.snapshot.statistics.items() if name not in stale}
+    if bool(statistics.keys() - {"returns"}) > job.normalize_observations:
+        raise JobError("init_from: those weights need normalize_observations: true")
+    network.load(source.snapshot.weights)
+    return Prepared(plan, Snapshot(network.weights, statistics), source.skipped)
+
+
+def _check_same_network(stored: Architecture, plan: Plan) -> None:
+    stored.check_fits(plan.task)
+    theirs, ours = stored.to_json(), plan.architecture.to_json()
+    for key in theirs.keys() - {"observation_space", "trunk"}:
+        if theirs[key] != ours[key]:
+            raise JobError(f"init_from: that run's network has {key}: {theirs[key]}, and this job's has {ours[key]}")
+
+
+def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
+    if not (path / JOB).is_file():
+        raise JobError(f"{path} is not a run folder: it has no {JOB}")
+    stored = read_settings(path / JOB)
+    job = make_job(with_overrides(stored, overrides))
+    before, after = stored, plain(job)
+    for key in FIXED_KEYS:
+        if key in after and not _same(before.get(key), after[key]):
+            raise JobError(f"{key} cannot change in a run that has begun; train a new one, perhaps with init_from")
+    return job
+
+
+def _same(before: Any, after: Any) -> bool:
+    if isinstance(before, dict) and isinstance(after, dict):
+        return all(_same(before.get(key), after.get(key)) for key in before.keys() | after.keys())
+    return before in (after, PYTHON_OBJECT)
+
+
+def reopen(path: Path, job: Job, kind: str = "latest", first_env_index: int = 0) -> tuple[Plan, Checkpoint]:
+    """The plan for a stored run. Its network is the checkpoint's, whatever today's defaults would choose."""
+    checkpoint = load_checkpoint(path, kind)
+    architecture = with_trunk(checkpoint.architecture, job.network.trunk, job.network.trunk_kwargs)
+    with working_in(job.workdir):
+        task = check_task(job, first_env_index)
+        architecture.check_fits(task)
+        network = Network(architecture, job.workdir)
+    network.load(checkpoint.snapshot.weights)
+    return Plan(job, task, architecture, network.actor.stop, first_env_index), checkpoint._replace(
+        architecture=architecture
+    )
+
+
+def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
+    plan, checkpoint = reopen(path, job, first_env_index=first_env_index)
+    notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
+    return Prepared(plan, checkpoint.snapshot, notices)
+
+
+def already_reached(prepared: Prepared) -> str | None:
+    """The stop condition that holds before any more training, if one does."""
+    return Progress(prepared.plan.job, prepared.snapshot).stop_reason()

@@ -1,0 +1,1 @@
+"""The worker, the parameter server and their exchange, without Ray."""

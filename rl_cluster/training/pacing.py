@@ -1,0 +1,40 @@
+"""How a worker keeps busy when the server is far away or overloaded."""
+
+import math
+from collections import deque
+from statistics import median
+
+MOST_STRETCH = 32
+PROBE_EVERY = 25
+# A round trip on one machine takes less than this, and hiding it would gain nothing.
+QUICK_SECONDS = 0.004
+
+
+class Pace:
+    """First the worker keeps a push in flight while it collects; then it lengthens its rollouts to match.
+
+    With a push in flight the round trip cannot be timed, so now and then one is waited for.
+    """
+
+    def __init__(self, adaptive: bool) -> None:
+        self.adaptive = adaptive
+        self.stretch = 1
+        self._overlap = False
+        self._pushes = 0
+        self._work = 0.0
+        self._round_trips: deque[float] = deque(maxlen=5)
+
+    def worked(self, seconds: float) -> None:
+        self._pushes += 1
+        self._work += (seconds / self.stretch - self._work) / min(self._pushes, 10)
+
+    @property
+    def overlaps(self) -> bool:
+        return self._overlap and self._pushes % PROBE_EVERY != 0
+
+    def waited(self, round_trip: float) -> None:
+        self._round_trips.append(round_trip)
+        if self.adaptive and len(self._round_trips) == self._round_trips.maxlen:
+            usual = median(self._round_trips)
+            self._overlap = usual > QUICK_SECONDS and usual > self._work / 8
+            self.stretch = min(MOST_STRETCH, math.ceil(1.2 * usual / self._work)) if self._overlap else 1

@@ -1,0 +1,98 @@
+"""A job made concrete for its environment: what every worker and the server start from."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_cluster.agent.architecture import Architecture
+from rl_cluster.agent.distribution import Exploration
+from rl_cluster.agent.network import Network
+from rl_cluster.envs.task import Task
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job
+from rl_cluster.methods.search import MAX_SIMPLEX_WEIGHTS
+
+MOST_ENVS = 32
+MOST_IMAGE_ENVS = 16
+MAX_POPULATION_WEIGHTS = 100_000_000
+# Past either, more copies of a simulator would only delay the first update.
+SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    task: Task
+    architecture: Architecture
+    actor_size: int
+    first_env_index: int = 0  # Runs that share a machine, such as trials, each get their own range.
+
+    @property
+    def most_envs(self) -> int:
+        """How many environments one process should hold at most."""
+        if self.job.envs_per_worker != "auto":
+            return self.job.envs_per_worker
+        if self.task.step_seconds > SLOW_STEP_SECONDS or self.task.start_seconds > SLOW_START_SECONDS:
+            return 1
+        return MOST_IMAGE_ENVS if self.architecture.images else MOST_ENVS
+
+    @property
+    def envs_per_worker(self) -> int:
+        job, preset = self.job, self.job.preset
+        if job.envs_per_worker != "auto":
+            return job.envs_per_worker
+        # The total stays the same as workers are added, and so does the experience behind an update.
+        total = preset.envs if preset.steps else job.episodes
+        share = total if "population" in preset.settings else math.ceil(total / job.worker_range[1])
+        return min(share, self.most_envs)
+
+    def episodes_of(self, worker: int) -> int:
+        """How many whole episodes this worker brings to an update."""
+        if self.job.preset.steps:
+            return self.envs_per_worker
+        return max(1, len(range(worker, self.job.episodes, self.job.worker_range[1])))
+
+    @property
+    def rollout_steps(self) -> int:
+        steps = self.job.rollout_steps
+        return steps if isinstance(steps, int) else self.job.preset.steps or 0
+
+    def env_index(self, worker: int) -> int:
+        """The index of a worker's first environment. Evaluation counts as the worker after the last."""
+        return self.first_env_index + worker * self.envs_per_worker
+
+    @property
+    def clips_rewards(self) -> bool:
+        clip = self.job.clip_rewards
+        return self.task.backend == "ale" and not self.job.continuing if clip == "auto" else clip
+
+    @property
+    def step_timeout(self) -> float:
+        seen = max(self.task.start_seconds, self.task.step_seconds)
+        return max(30, 10 * seen) if self.job.step_timeout == "auto" else self.job.step_timeout
+
+    def rng(self, *identity: int) -> np.random.Generator:
+        """A stream of its own for each identity. Sums such as seed + worker would overlap between runs."""
+        return np.random.default_rng(np.random.SeedSequence(self.job.seed, spawn_key=identity))
+
+
+def exploration(job: Job, steps: float = math.inf) -> Exploration | None:
+    """How an action-value method acts after so many steps; None for the methods that have a policy."""
+    if job.preset.estimator != "action-value":
+        return None
+    if job.exploration == "epsilon-greedy":
+        return Exploration(epsilon=max(job.epsilon, 1 - steps / job.exploration_steps))
+    return Exploration(temperature=job.temperature if job.exploration == "softmax" else 0)
+
+
+def check_method_fits(job: Job, network: Network) -> None:
+    actions, preset = network.actions, job.preset
+    if preset.estimator == "action-value" and (actions.groups != 1 or actions.numbers):
+        raise JobError(f"{job.algorithm} values each action, so it needs one discrete choice, not {actions.space}")
+    limit = MAX_SIMPLEX_WEIGHTS if preset.rule == "nelder-mead" else MAX_POPULATION_WEIGHTS // job.population
+    if preset.estimator == "score" and network.size > limit:
+        raise JobError(
+            f"{job.algorithm} can search {limit:,} weights, and this network has {network.size:,}; "
+            "use a smaller one, or a gradient method"
+        )

@@ -1,0 +1,165 @@
+"""The server's books: counters, recent episodes, reports, and when to stop."""
+
+import math
+from collections import Counter, defaultdict, deque
+from statistics import fmean
+from time import monotonic, process_time
+from typing import Any
+
+from rl_cluster.agent.rollout import Episode
+from rl_cluster.job import Job
+from rl_cluster.training.messages import Snapshot, Tally
+
+EPISODE_WINDOW = 100
+REWARD_WINDOW = 10_000
+REPORT_SECONDS = 5.0
+COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_applied", "gradients_dropped")
+
+
+class Progress:
+    def __init__(self, job: Job, start: Snapshot) -> None:
+        self.job, record = job, start.record
+        self.counts = {name: int(record.get(name, 0)) for name in COUNTERS}
+        self.recent = deque((Episode(*episode) for episode in record.get("recent_episodes", [])), EPISODE_WINDOW)
+        self._info_keys = {key for episode in self.recent for key in episode.info}
+        self.rewards = start.statistics.get("rewards")
+        self._earlier_seconds = record.get("seconds", 0.0)
+        self._started: float | None = None
+        self._ended: float | None = None
+        self._begin_report()
+
+    def start_clock(self) -> None:
+        """Seconds count training alone: from the first worker's first step, not from launch."""
+        if self._started is None:
+            self._started = monotonic()
+            self._begin_report()
+
+    def stop_clock(self) -> None:
+        self._ended = self._ended or monotonic()
+
+    @property
+    def steps(self) -> int:
+        return self.counts["steps"]
+
+    @property
+    def seconds(self) -> float:
+        return self._earlier_seconds + ((self._ended or monotonic()) - self._started if self._started else 0)
+
+    @property
+    def fraction(self) -> float:
+        """How much of the budget of steps or seconds is spent."""
+        stop = self.job.stop
+        return min(1.0, max(self.steps / (stop.steps or math.inf), self.seconds / (stop.seconds or math.inf)))
+
+    def add(self, tally: Tally, staleness: int) -> None:
+        self.counts["steps"] += tally.steps
+        self.counts["episodes"] += len(tally.episodes)
+        self.recent.extend(tally.episodes)
+        if self.job.stop.info.keys() - self._info_keys:
+            self._info_keys.update(*(episode.info for episode in tally.episodes))
+        self._staleness.append(staleness)
+        self._spent.update(tally.seconds)
+        self.add_losses(tally.losses)
+
+    def add_losses(self, losses: dict[str, float]) -> None:
+        for name, value in losses.items():
+            self._losses[name].append(value)
+
+    @property
+    def return_mean(self) -> float | None:
+        return fmean([episode.total for episode in self.recent]) if self.recent else None
+
+    @property
+    def reward_per_step(self) -> float | None:
+        return float(self.rewards.mean) if self.rewards and self.rewards.size else None
+
+    def _info(self, key: str) -> list[float]:
+        return [episode.info[key] for episode in self.recent if key in episode.info]
+
+    def score(self) -> tuple[bool, float] | None:
+        """Whether the window is full, and the score: a mean of a few lucky episodes yields to a full one."""
+        if self.job.continuing:
+            return (self.rewards.size >= REWARD_WINDOW, float(self.rewards.mean)) if self.rewards else None
+        mean = self.return_mean
+        return None if mean is None else (len(self.recent) == EPISODE_WINDOW, mean)
+
+    def stop_reason(self) -> str | None:
+        stop = self.job.stop
+        if len(self.recent) == EPISODE_WINDOW:
+            if stop.mean_return is not None and (self.return_mean or 0) >= stop.mean_return:
+                return "return"
+            for key, target in stop.info.items():
+                if (values := self._info(key)) and fmean(values) >= target:
+                    return f"info.{key}"
+        settled = self.rewards and self.rewards.size >= REWARD_WINDOW
+        if settled and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
+            return "reward_per_step"
+        if stop.steps and self.steps >= stop.steps:
+            return "steps"
+        return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
+
+    def unseen_stop_key(self) -> str | None:
+        """Why the run could never stop on `stop.info`, if so."""
+        missing = sorted(self.job.stop.info.keys() - self._info_keys)
+        if not missing or len(self.recent) < EPISODE_WINDOW:
+            return None
+        seen = ", ".join(sorted(self._info_keys)) or "none"
+        return f"stop.info.{missing[0]}: no episode has ended with that number in its info (seen: {seen})"
+
+    def _begin_report(self) -> None:
+        self._reported = (self.steps, self.seconds, process_time())
+        self._staleness: list[int] = []
+        self._losses: dict[str, list[float]] = defaultdict(list)
+        self._spent: Counter[str] = Counter()
+
+    def report_due(self, final: bool) -> bool:
+        """Reports follow steps, 2% apart, so that a run of one second has a curve and one of a week is not huge."""
+        steps, seconds, _ = self._reported
+        interval = min(max(2000, steps // 50), self.job.evaluation.every_steps or math.inf)
+        return self.steps > steps and (
+            final or self.steps - steps >= interval or self.seconds - seconds >= REPORT_SECONDS
+        )
+
+    def scores(self) -> dict[str, Any]:
+        rate, gamma = self.reward_per_step, self.job.gamma
+        scores = {"return_mean": self.return_mean, "reward_per_step": rate}
+        if self.job.continuing:
+            scores["average_value"] = rate / (1 - gamma) if rate is not None and gamma < 1 else None
+        return scores
+
+    def report(self, workers: int, rate: float) -> dict[str, Any]:
+        """One line of metrics.jsonl; docs/metrics.md explains the keys."""
+        steps, seconds, cpu = self._reported
+        elapsed, spent = max(self.seconds - seconds, 1e-9), self._spent.total() or 1
+        shares = {name: self._spent[name] / spent for name in ("environment", "gradient", "waiting")}
+        server_load = min(1.0, (process_time() - cpu) / elapsed) if self.job.workers else None
+        bottleneck = max(shares, key=lambda name: shares[name])
+        if bottleneck == "waiting":
+            others = "network" if self.job.preset.asynchronous else "slowest worker"
+            bottleneck = "server" if (server_load or 0) > 0.4 else others
+        row = {
+            "steps": self.steps,
+            "seconds": self.seconds,
+            **self.scores(),
+            "workers": workers,
+        } | self.counts
+        row |= {
+            "length_mean": fmean([episode.length for episode in self.recent]) if self.recent else None,
+            "staleness_mean": fmean(self._staleness or [0]),
+            "staleness_max": max(self._staleness, default=0),
+            "steps_per_second": (self.steps - steps) / elapsed,
+            "pushes_per_second": len(self._staleness) / elapsed,
+            **{f"{name}_share": share for name, share in shares.items()},
+            "server_load": server_load,
+            "bottleneck": bottleneck,
+        }
+        if "learning_rate" in self.job.preset.settings:
+            row |= {"learning_rate": self.job.learning_rate * rate}
+        means = {name: sum(values) / len(values) for name, values in self._losses.items()}
+        row |= {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
+        row |= {f"info/{key}": fmean(self._info(key)) for key in sorted({k for e in self.recent for k in e.info})}
+        self._begin_report()
+        return row
+
+    def record(self) -> dict[str, Any]:
+        return self.counts | self.scores() | {"seconds": self.seconds, "recent_episodes": list(self.recent)}

@@ -1,0 +1,255 @@
+"""The parameter server: master weights, optimiser, statistics and counters. It never waits for a worker."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from functools import reduce
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from rl_cluster.errors import NonFinite
+from rl_cluster.maths.moments import Statistics, merged
+from rl_cluster.methods.learner import Context
+from rl_cluster.methods.updates import Contribution, Order, Updater
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status
+from rl_cluster.training.plan import Plan
+from rl_cluster.training.progress import REWARD_WINDOW, Progress
+
+# So many non-finite pushes within so many end the run.
+FAULT_LIMIT, FAULT_WINDOW = 5, 1000
+
+
+@dataclass
+class Member:
+    incarnation: int
+    joined: bool = False
+    sequence: int = 0
+    pushes: int = 0
+    moved_at: float = field(default_factory=monotonic)
+
+
+class ParameterServer:
+    """Calls that can end a synchronous round return the replies that are now due, by worker."""
+
+    def __init__(self, plan: Plan, start: Snapshot) -> None:
+        self.job = job = plan.job
+        self.generation: int = start.record["generation"]
+        self.weights, self.statistics = start.weights, dict(start.statistics)
+        self.progress = Progress(job, start)
+        state = {name: array.copy() for name, array in start.rule.items()}
+        sizes = (plan.actor_size, len(self.weights))
+        self.updater = Updater(job, plan.architecture, sizes, state, plan.rng(self.generation))
+        self.members: dict[int, Member] = {}
+        self.settings: dict[str, Any] = {}
+        self.stop_reason: str | None = self.progress.stop_reason()
+        self.failure: str | None = None
+        self.reports: list[dict[str, Any]] = []
+        self._best_score = tuple(start.record.get("best_score") or ())
+        self._best: Snapshot | None = None
+        self._notices: list[str] = []
+        self._faults: deque[int] = deque(maxlen=FAULT_LIMIT)
+        self._retired: dict[int, int] = {}
+        self._orders: dict[int, list[Order]] = {}
+        self._gathered: list[tuple[Push, int]] = []  # With its staleness: waiting for the next update.
+        self._held: dict[int, Push] = {}  # Synchronous methods: this round's pushes, unanswered.
+
+    @property
+    def version(self) -> int:
+        return self.progress.counts["updates"]
+
+    def expect(self, worker: int, incarnation: int) -> None:
+        """Makes the first synchronous round wait for this worker, so that runs repeat."""
+        self.members.setdefault(worker, Member(incarnation))
+
+    def join(self, worker: int, incarnation: int) -> Reply:
+        if incarnation > self._retired.get(worker, -1):
+            self.members[worker] = Member(incarnation, joined=True)
+            self.progress.start_clock()
+        return self._reply(worker, incarnation)
+
+    def leave(self, worker: int, incarnation: int) -> dict[int, Reply]:
+        self._retired[worker] = max(incarnation, self._retired.get(worker, -1))
+        if self._member(worker, incarnation):
+            del self.members[worker]
+            if self._held.pop(worker, None):
+                self.progress.counts["gradients_dropped"] += 1
+        return self._close_round()
+
+    def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
+        """Returns whether the worker should stop."""
+        if member := self._member(worker, incarnation):
+            member.moved_at = max(member.moved_at, monotonic() - stuck_seconds)
+        return self.stop_reason is not None or incarnation <= self._retired.get(worker, -1)
+
+    def _member(self, worker: int, incarnation: int) -> Member | None:
+        member = self.members.get(worker)
+        return member if member and member.incarnation == incarnation else None
+
+    def push(self, push: Push) -> dict[int, Reply]:
+        counts, member = self.progress.counts, self._member(push.worker, push.incarnation)
+        if self.stop_reason:
+            return {push.worker: self._reply(push.worker, push.incarnation)}
+        counts["gradients_pushed"] += 1
+        if not member or push.sequence <= member.sequence or push.generation != self.generation:
+            # From a replaced worker, a repeat, or from before a rollback.
+            counts["gradients_dropped"] += 1
+            waits = member and push.worker in self._held
+            return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
+        member.sequence, member.moved_at = push.sequence, monotonic()
+        member.pushes += 1
+        if not self.job.preset.asynchronous:
+            self._held[push.worker] = push
+            return self._close_round()
+        self._gather(push)
+        if len(self._gathered) >= self._pushes_per_update():
+            self._update()
+        self._review()
+        return {push.worker: self._reply(push.worker, push.incarnation)}
+
+    def _pushes_per_update(self) -> int:
+        """Averaging half the workers' pushes keeps staleness near two updates, however many workers there are."""
+        if not self.job.preset.asynchronous:
+            return len(self.members)
+        return max(1, len(self.members) // 2) if self.job.pushes_per_update == "auto" else self.job.pushes_per_update
+
+    def _close_round(self) -> dict[int, Reply]:
+        if not self._held or self._held.keys() != self.members.keys():
+            return {}
+        held, self._held = self._held, {}
+        for worker in sorted(held):
+            self._gather(held[worker])
+        self._update()
+        self._orders = self.updater.orders(sorted(self.members))
+        self._review()
+        return {worker: self._reply(worker, push.incarnation) for worker, push in held.items()}
+
+    def _gather(self, push: Push) -> None:
+        staleness = self.version - push.version
+        with np.errstate(all="ignore"):
+            broken = isinstance(push.payload, np.ndarray) and not np.isfinite(push.payload @ push.payload)
+        if push.fault or broken:
+            self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
+            return
+        self.progress.add(push.tally, staleness)
+        if staleness > self.job.max_staleness:
+            self.progress.counts["gradients_dropped"] += 1
+            self._absorb(push.tally.statistics)
+        else:
+            self._gathered.append((push, staleness))
+
+    def _fault(self, message: str, pushes: int) -> None:
+        counts = self.progress.counts
+        counts["gradients_dropped"] += pushes
+        self._faults.append(counts["gradients_pushed"])
+        self._notices.append(f"{message}; that rollout was dropped")
+        if len(self._faults) == FAULT_LIMIT and self._faults[-1] - self._faults[0] < FAULT_WINDOW:
+            self.failure = f"{message}. That has happened {FAULT_LIMIT} times, so the run ends"
+
+    def _update(self) -> None:
+        gathered, self._gathered = self._gathered, []
+        if not gathered:
+            return
+        started = monotonic()
+        own: Statistics = reduce(merged, (push.tally.statistics for push, _ in gathered))
+        parts = [Contribution(push.payload, staleness) for push, staleness in gathered]
+        try:
+            with np.errstate(all="ignore"):
+                weights = self.updater.update(self.weights, parts, self._context(), own)
+                if not np.isfinite(weights @ weights):
+                    raise NonFinite("the updated weights are not finite")
+        except NonFinite as error:
+            self._fault(f"worker {', '.join(str(push.worker) for push, _ in gathered)}: {error}", len(gathered))
+            return
+        # Replaced, never changed in place: replies and snapshots hold on to the old ones.
+        self.weights = weights
+        self.statistics = {name: moments for name, moments in self.statistics.items() if name != "advantages"}
+        self._absorb(own)
+        self.progress.counts["gradients_applied"] += len(gathered)
+        self.progress.counts["updates"] += 1
+        self.progress.add_losses(self.updater.losses)
+        if (busy := monotonic() - started) > 1:  # No heartbeat could get through meanwhile.
+            for member in self.members.values():
+                member.moved_at += busy
+
+    def _absorb(self, statistics: Statistics) -> None:
+        self.statistics = merged(self.statistics, statistics)
+        if rewards := self.statistics.get("rewards"):
+            self.progress.rewards = self.statistics["rewards"] = rewards.at_most(REWARD_WINDOW)
+
+    def _review(self) -> None:
+        self.failure = self.failure or self.progress.unseen_stop_key()
+        if reason := "failure" if self.failure else self.progress.stop_reason():
+            self.halt(reason)
+        else:
+            self._report(final=False)
+
+    def _report(self, final: bool) -> None:
+        if not self.progress.report_due(final):
+            return
+        self.reports.append(self.progress.report(self._live_workers(), self._rate()))
+        score = self.progress.score()
+        if score and score >= self._best_score and not self.job.evaluation.every_steps:
+            self._best_score = score
+            self._best = Snapshot(
+                self.weights, self.statistics, {}, {"steps": self.progress.steps, "best_score": score}
+            )
+
+    def halt(self, reason: str) -> dict[int, Reply]:
+        if not self.stop_reason:
+            self.stop_reason = reason
+            self.progress.stop_clock()
+            self._update()
+            self._report(final=True)
+        held, self._held = self._held, {}
+        self.progress.counts["gradients_dropped"] += len(held)
+        return {worker: self._reply(worker, push.incarnation) for worker, push in held.items()}
+
+    def configure(self, settings: dict[str, Any]) -> None:
+        """Changes job keys in a live run; workers learn of it from their next reply."""
+        self.settings = self.settings | settings
+        self.job = self.progress.job = self.updater.job = self.job.model_copy(update=settings)
+
+    def _rate(self) -> float:
+        return 1 - self.progress.fraction if self.job.schedule == "linear" else 1.0
+
+    def _context(self) -> Context:
+        peers = self._pushes_per_update() if self.job.preset.sends != "batch" else 1
+        return Context(self.version, self.statistics, self._rate(), peers)
+
+    def _reply(self, worker: int, incarnation: int) -> Reply:
+        stop = self.stop_reason is not None or not self._member(worker, incarnation)
+        orders = self._orders.get(worker, [])
+        return Reply(self.generation, self.weights, self._context(), self.progress.steps, self.settings, orders, stop)
+
+    def _live_workers(self) -> int:
+        return sum(member.joined for member in self.members.values())
+
+    def poll(self) -> Status:
+        """Time can be up while no push comes; the driver, told so, calls `halt`."""
+        status = Status(
+            steps=self.progress.steps,
+            seconds=self.progress.seconds,
+            workers=self._live_workers(),
+            reports=self.reports,
+            notices=self._notices,
+            best=self._best,
+            silence={worker: monotonic() - member.moved_at for worker, member in self.members.items() if member.joined},
+            pushes={worker: member.pushes for worker, member in self.members.items()},
+            stop_reason=self.stop_reason or self.progress.stop_reason(),
+            failure=self.failure,
+        )
+        self.reports, self._notices, self._best = [], [], None
+        return status
+
+    def snapshot(self) -> Snapshot:
+        record = self.progress.record()
+        record |= {"generation": self.generation, "best_score": self._best_score}
+        # A run that starts from this snapshot has lost the pushes that now wait.
+        record["gradients_dropped"] += len(self._gathered) + len(self._held)
+        return Snapshot(
+            self.weights,
+            self.statistics,
+            {name: array.copy() for name, array in self.updater.state.items()},
+            record,
+        )

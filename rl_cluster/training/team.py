@@ -1,0 +1,104 @@
+"""A server with its workers, as the driver sees them; and the team that runs in one process."""
+
+import heapq
+from time import monotonic
+from typing import Any, Protocol
+
+from rl_cluster.envs.batch import Halted, Watch
+from rl_cluster.envs.loading import users_code
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status
+from rl_cluster.training.plan import Plan
+from rl_cluster.training.server import ParameterServer
+from rl_cluster.training.worker import Worker
+
+POLL_SECONDS = 0.25
+
+
+class ServerLost(Exception):
+    """The driver answers by calling `start` again with the last checkpoint."""
+
+
+class Team(Protocol):
+    incidents: list[dict[str, Any]]  # Losses and restarts, each with `kind` and `message`; the driver takes them.
+
+    def start(self, snapshot: Snapshot) -> None: ...
+
+    def advance(self) -> Status:
+        """Lets training go on for about POLL_SECONDS at most."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def configure(self, settings: dict[str, Any]) -> None: ...
+
+    def interrupt(self) -> None:
+        """Makes `advance` return soon. Safe in a signal handler."""
+
+    def halt(self, reason: str) -> Status:
+        """Ends training; a snapshot can still be taken."""
+
+    def close(self) -> None: ...
+
+
+class LocalTeam:
+    """Workers take turns. Each push takes a seeded, simulated time, which gives staleness as on a cluster."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.incidents: list[dict[str, Any]] = []
+        self.workers: list[Worker] = []
+        self._watch = Watch()
+        self._now = 0.0
+        self._ready: list[tuple[int, Reply]] = []
+        self._in_flight: list[tuple[float, int, Push]] = []
+
+    def start(self, snapshot: Snapshot) -> None:
+        self.server = ParameterServer(self.plan, snapshot)
+        self._rng = self.plan.rng(self.server.generation, 0)
+
+    def _hire(self) -> None:
+        indices = range(self.plan.job.worker_range[1])
+        for index in indices:
+            with users_code(f"starting worker {index}"):
+                self.workers.append(Worker(self.plan, index, 0, self.server.generation, self._watch))
+            self.server.expect(index, 0)
+        self._ready = [(index, self.server.join(index, 0)) for index in indices]
+
+    def advance(self) -> Status:
+        server, deadline = self.server, monotonic() + POLL_SECONDS
+        try:
+            if not self.workers and not server.stop_reason:
+                self._hire()
+            while not (server.stop_reason or server.reports) and monotonic() < deadline:
+                self.turn()
+        except Halted:
+            pass
+        return server.poll()
+
+    def turn(self) -> None:
+        """One worker works, or one push arrives."""
+        if self._ready:
+            index, reply = self._ready.pop(0)
+            with users_code(f"worker {index}"):
+                push = self.workers[index].work(reply)
+            heapq.heappush(self._in_flight, (self._now + self._rng.lognormal(0, 0.2), index, push))
+        else:
+            self._now, _, push = heapq.heappop(self._in_flight)
+            self._ready += self.server.push(push).items()
+
+    def snapshot(self) -> Snapshot:
+        return self.server.snapshot()
+
+    def configure(self, settings: dict[str, Any]) -> None:
+        self.server.configure(settings)
+
+    def interrupt(self) -> None:
+        self._watch.halted = True
+
+    def halt(self, reason: str) -> Status:
+        self.server.halt(reason)
+        return self.server.poll()
+
+    def close(self) -> None:
+        with users_code("closing an environment"):
+            while self.workers:
+                self.workers.pop().close()

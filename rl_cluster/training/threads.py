@@ -1,0 +1,24 @@
+"""One compute thread a core: small matrices gain nothing from more, and workers would fight over them."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from threadpoolctl import threadpool_limits
+
+from rl_cluster.job import Job
+
+
+@contextlib.contextmanager
+def compute_threads(job: Job, needs_torch: bool) -> Iterator[None]:
+    """Restores the counts afterwards: with `workers: 0` this is the user's own process."""
+    count = max(1, int(job.cpus_per_worker))
+    with contextlib.ExitStack() as stack:
+        lbfgs = job.critic_fit == "lbfgs" or job.preset.rule == "quasi-newton"
+        if needs_torch or job.gpus_per_worker or "torch" in sys.modules or (lbfgs and not job.workers):
+            import torch
+
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        stack.enter_context(threadpool_limits(count))
+        yield

@@ -1,0 +1,135 @@
+"""A worker: environments and a copy of the network. It answers each reply with the next push."""
+
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from rl_cluster.agent.distribution import Distribution
+from rl_cluster.agent.network import Network
+from rl_cluster.agent.rollout import Collector, Rollout
+from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.task import open_batch
+from rl_cluster.errors import NonFinite
+from rl_cluster.maths.moments import Moments, merged
+from rl_cluster.maths.returns import lambda_returns
+from rl_cluster.methods.batch_rules import improve
+from rl_cluster.methods.learner import Learner
+from rl_cluster.training.messages import Push, Reply, Tally
+from rl_cluster.training.plan import Plan, exploration
+
+# Differential values span a task's mixing time, not 1 / (1 − γ) steps.
+CONTINUING_SCALE_DISCOUNT = 0.9
+
+
+class Worker:
+    def __init__(self, plan: Plan, index: int, incarnation: int, generation: int, watch: Watch) -> None:
+        self.plan, self.index, self.incarnation = plan, index, incarnation
+        job = plan.job
+        self.rng, learning_rng = plan.rng(generation, index, incarnation).spawn(2)
+        self.network = Network(plan.architecture, job.workdir, device="cuda" if job.gpus_per_worker else "cpu")
+        self.learner = Learner(job, self.network, learning_rng, {})
+        watch.in_environment = True
+        batch = open_batch(
+            job, plan.task, self.network.observations, plan.envs_per_worker, plan.env_index(index), watch
+        )
+        watch.in_environment = False
+        self.collector = Collector(batch, self.network, self.rng)
+        self._sequence = 0
+        self._settings: dict[str, Any] = {}
+        self._running_returns = np.zeros(batch.size)
+
+    def work(self, reply: Reply, stretch: int = 1) -> Push:
+        """`stretch` multiplies the length of the rollout."""
+        started, collector = perf_counter(), self.collector
+        if reply.settings != self._settings:
+            self._settings = reply.settings
+            self.learner.job = self.plan.job.model_copy(update=reply.settings)
+        self.network.load(reply.weights)
+        self.network.normaliser.load(reply.context.statistics)
+        collector.episodes, collector.environment_seconds = [], 0.0
+        tally, payload, fault = Tally(episodes=collector.episodes), None, None
+        try:
+            if self.plan.job.preset.sends == "score":
+                payload = self._score(reply, tally)
+            else:
+                payload = self._learn(reply, self._measured(self._collect(reply, stretch), tally), tally)
+        except NonFinite as error:
+            tally, fault = Tally(), str(error)
+        environment = collector.environment_seconds
+        tally.seconds = {"environment": environment, "gradient": perf_counter() - started - environment}
+        self._sequence += 1
+        return Push(
+            self.index,
+            self.incarnation,
+            self._sequence,
+            reply.generation,
+            reply.context.version,
+            payload,
+            tally,
+            fault,
+        )
+
+    def _collect(self, reply: Reply, stretch: int) -> Rollout:
+        choose = partial(Distribution.sample, rng=self.rng, exploration=exploration(self.learner.job, reply.steps))
+        if self.plan.job.whole_episodes:
+            return self.collector.whole_episodes(choose, self.plan.episodes_of(self.index))
+        return self.collector.steps(choose, self.plan.rollout_steps * stretch)
+
+    def _measured(self, rollout: Rollout, tally: Tally) -> Rollout:
+        """Adds the rollout to the tally, and returns it with the rewards to learn from."""
+        job = self.learner.job
+        statistics = {"rewards": Moments.of(rollout.rewards[rollout.real])}
+        if job.normalize_observations:
+            statistics |= self.network.normaliser.measure(rollout.features, rollout.real)
+        if self.plan.clips_rewards:
+            np.clip(rollout.rewards, -1, 1, out=rollout.rewards)
+        if job.normalize_returns:
+            statistics["returns"] = Moments.of(self._returns_so_far(rollout)[rollout.real])
+        tally.steps += int(rollout.real.sum())
+        tally.statistics = merged(tally.statistics, statistics)
+        return rollout
+
+    def _returns_so_far(self, rollout: Rollout) -> np.ndarray:
+        """Discounted sums of past rewards, which are as large as returns and need no future: time reversed."""
+        job, ended = self.learner.job, rollout.terminated | rollout.truncated
+        gamma = CONTINUING_SCALE_DISCOUNT if job.continuing else job.gamma
+        began, earlier = np.zeros_like(ended), np.zeros_like(rollout.rewards)
+        began[1:] = ended[:-1]
+        if not job.whole_episodes:
+            earlier[0] = self._running_returns
+        sums = lambda_returns(rollout.rewards[::-1], earlier[::-1], began[::-1], began[::-1], gamma, 1.0)[::-1]
+        self._running_returns = sums[-1] * ~ended[-1]
+        return sums
+
+    def _learn(self, reply: Reply, rollout: Rollout, tally: Tally) -> Any:
+        learner, sends = self.learner, self.plan.job.preset.sends
+        if sends == "batch":
+            return rollout
+        if not tally.steps:  # Every environment spent this short rollout on its reset.
+            return np.zeros_like(reply.weights)
+        learner.begin(reply.context, tally.statistics)
+        with np.errstate(all="ignore"):  # The server refuses what is not finite, and says who sent it.
+            if sends == "gradient":
+                payload = learner.rollout_gradient(rollout)
+            else:
+                improve(learner, rollout)
+                payload = self.network.weights - reply.weights
+        tally.losses = learner.losses
+        if learner.advantages.size:
+            tally.statistics["advantages"] = learner.advantages
+        return payload
+
+    def _score(self, reply: Reply, tally: Tally) -> dict[int, list[float]]:
+        returns: dict[int, list[float]] = {}
+        for order in reply.orders:
+            self.network.load(order.weights)
+            self._measured(self.collector.whole_episodes(Distribution.mode, order.episodes), tally)
+            returns.setdefault(order.candidate, []).extend(
+                episode.total for episode in tally.episodes[-order.episodes :]
+            )
+        return returns
+
+    def close(self) -> None:
+        self.collector.batch.close()

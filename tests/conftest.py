@@ -1,0 +1,32 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import settings
+
+import rl_cluster
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture(scope="module")
+def ray_here():
+    """One embedded Ray for a module. Our own start-up keeps it on loopback and off cloud metadata addresses."""
+    from rl_cluster.cluster.startup import embedded_ray
+
+    with embedded_ray(warm_workers=3, cpus=4):
+        yield
+
+
+@pytest.fixture
+def train(tmp_path):
+    """rl_cluster.train into a new folder, silently, and in this process unless `workers` says otherwise."""
+    numbers = itertools.count()
+
+    def train(job=None, **settings):
+        defaults = {"workers": 0, "progress": False, "out": tmp_path / f"run{next(numbers)}"}
+        return rl_cluster.train(job, **defaults | settings)
+
+    return train
