@@ -12,13 +12,13 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray import _raylet  # type: ignore[attr-defined]
 from ray._private import node, ray_constants, services, utils
 
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 
+_raylet: Any = ray._raylet
 EMBEDDED_VARIABLES = {
     # Despite its name, this keeps every Ray process on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
