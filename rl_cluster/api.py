@@ -19,6 +19,7 @@ from rl_cluster.runs.folder import FolderLock, new_folder, read_metrics, read_su
 from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import Prepared, already_reached, prepare, prepare_resume, reopen, stored_job
 from rl_cluster.runs.signals import stop_requests
+from rl_cluster.runs.storage import mirrored
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import LocalTeam, Team
 from rl_cluster.training.threads import compute_threads
@@ -111,6 +112,7 @@ def _drive(prepared: Prepared, claim: Callable[[], Path], address: str | None, p
         request.on_signal = driver.interrupt
         if request.signal_number:
             driver.interrupt()
+        stack.enter_context(mirrored(plan.job, driver.path))
         stack.enter_context(working_in(plan.job.workdir))
         stack.enter_context(compute_threads(plan.job, plan.architecture.needs_torch))
         driver.run(stack.enter_context(contextlib.closing(Display(plan))) if progress else lambda status: None)

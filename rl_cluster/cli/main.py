@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from rl_cluster import __version__
+from rl_cluster.cli import service
 from rl_cluster.cli.arguments import (
     Address,
     Folder,
@@ -92,6 +93,9 @@ def evaluate(
     for problem in result["skipped_checkpoints"]:
         print(f"{problem}; using {result['checkpoint']}", file=sys.stderr)
     print(json.dumps(result) if as_json else describe_evaluation(result))
+
+
+service.register(app)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ Messages travel as pickled bytes, which Ray passes on without its own, slower se
 
 import asyncio
 import contextlib
+import dataclasses
 import pickle
 import sys
 import threading
@@ -15,6 +16,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from rl_cluster.cluster.shipping import workdir_here
 from rl_cluster.envs.batch import Halted, Watch
 from rl_cluster.envs.loading import users_code, working_in
 from rl_cluster.errors import JobError, RunFailed
@@ -26,6 +28,7 @@ from rl_cluster.training.threads import compute_threads
 from rl_cluster.training.worker import Worker
 
 HEARTBEAT_SECONDS = 1.0
+AWAITED = -1  # The incarnation that keeps a worker's place until it joins.
 Parcel = tuple[str, list[str], bytes]
 
 
@@ -43,8 +46,10 @@ def pack(plan: Plan) -> Parcel:
 def unpacked(parcel: Parcel) -> Iterator[Plan]:
     workdir, path, content = parcel
     sys.path += [entry for entry in path if entry not in sys.path]
+    workdir = workdir_here(workdir)
     with working_in(workdir):
         plan = pickle.loads(content)
+        plan = dataclasses.replace(plan, job=plan.job.model_copy(update={"workdir": workdir}))
         with compute_threads(plan.job, plan.architecture.needs_torch):
             yield plan
 
@@ -55,11 +60,11 @@ class ServerActor:
     def __init__(self) -> None:
         self._context = contextlib.ExitStack()
 
-    async def start(self, parcel: Parcel, snapshot: Snapshot, expected: dict[int, int]) -> None:
+    async def start(self, parcel: Parcel, snapshot: Snapshot, expected: list[int]) -> None:
         self._context.close()
         self.server = ParameterServer(self._context.enter_context(unpacked(parcel)), snapshot)
-        for worker, incarnation in expected.items():
-            self.server.expect(worker, incarnation)
+        for worker in expected:
+            self.server.expect(worker, AWAITED)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._stopped = asyncio.Event()
 
@@ -87,8 +92,9 @@ class ServerActor:
     async def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
         return self.server.heartbeat(worker, incarnation, stuck_seconds)
 
-    async def leave(self, worker: int, incarnation: int) -> None:
-        self._deliver(self.server.leave(worker, incarnation))
+    async def leave(self, worker: int, *incarnations: int) -> None:
+        for incarnation in incarnations:
+            self._deliver(self.server.leave(worker, incarnation))
 
     async def poll(self, seconds: float) -> Status:
         with contextlib.suppress(TimeoutError):
@@ -113,6 +119,9 @@ class WorkerActor:
         self._context = contextlib.ExitStack()
         self._worker: Worker | None = None
         self._watch = Watch()
+
+    def node(self) -> tuple[str, str]:
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
     def run(self, server: Any, parcel: Parcel, index: int, incarnation: int, generation: int) -> Exception | str:
         """Trains until told to stop. Returns "stopped", "server lost", or the error, free of Ray's wrapping.
@@ -167,9 +176,13 @@ class WorkerActor:
         while not done.wait(HEARTBEAT_SECONDS):
             if watch.calls != calls or not watch.in_environment:
                 calls, moved_at = watch.calls, monotonic()
-            with contextlib.suppress(ray.exceptions.RayError):
-                if ray.get(server.heartbeat.remote(index, incarnation, monotonic() - moved_at)) and not done.is_set():
-                    watch.halted = True
+            try:
+                stop = ray.get(server.heartbeat.remote(index, incarnation, monotonic() - moved_at))
+            except ray.exceptions.RayError as error:
+                # No later server takes this rollout, and a long one would keep the worker from joining it.
+                stop = isinstance(error, ray.exceptions.ActorDiedError)
+            if stop and not done.is_set():
+                watch.halted = True
 
     def close(self) -> None:
         self._worker = None

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import ray
 from ray._private import node, ray_constants, services, utils
 
+from rl_cluster.cluster.shipping import runtime_env
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
@@ -48,10 +50,13 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
 
 
 def connect(job: Job, address: str) -> None:
-    with patch.object(utils, "set_sigterm_handler"):
+    with patch.object(utils, "set_sigterm_handler"), runtime_env(job) as shipped:
         try:
-            ray.init(address=address, **QUIET)
-        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            host, _, port = address.rpartition(":")
+            if port.isdigit() and "/" not in host:  # Ray would try a closed port for minutes.
+                socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+            ray.init(address=address, runtime_env=shipped, **QUIET)
+        except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
             raise JobError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 

@@ -1,13 +1,20 @@
-"""Starts the actors, and replaces those that fail."""
+"""Starts the actors, and replaces those that fail.
+
+Every worker up to the job's most is asked for at once. Those without room wait in Ray's queue, where
+the autoscaler sees them, and they start when a node joins.
+"""
 
 import contextlib
 from dataclasses import dataclass
 from itertools import count
+from time import monotonic
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_cluster.cluster.actors import RemoteServer, RemoteWorker, pack
+from rl_cluster.cluster.actors import AWAITED, RemoteServer, RemoteWorker, pack
+from rl_cluster.cluster.capacity import live_nodes, may_grow, shortage
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.plan import Plan
@@ -16,121 +23,164 @@ from rl_cluster.training.team import POLL_SECONDS, ServerLost
 # A worker that fails so many times in a row, without one push between, will not get better.
 FAILURE_LIMIT = 3
 CLOSE_SECONDS = 10.0
+# A worker that has no process after so long is taken to be waiting for room.
+PLACING_SECONDS = 20.0
+# How long to wait for nodes, and for an answer from the server.
+PATIENCE_SECONDS = 600.0
 
 
 @dataclass
 class Slot:
     actor: Any
     incarnation: int
+    placing: Any  # Resolves once the actor has a process.
+    node: tuple[str, str] | None = None  # Id and address.
     running: Any = None
+    due_since: float = 0.0  # Since when it could have joined the server.
     failures: int = 0
-
-
-def check_resources(plan: Plan) -> None:
-    job, available = plan.job, ray.cluster_resources()
-    for kind, each, key in (
-        ("CPU", job.cpus_per_worker, "cpus_per_worker"),
-        ("GPU", job.gpus_per_worker, "gpus_per_worker"),
-    ):
-        needed = job.worker_range[0] * each
-        if needed > available.get(kind, 0) + 1e-9:
-            raise JobError(
-                f"{job.worker_range[0]} workers × {each:g} = {needed:g} {kind}s are needed, and there are "
-                f"{available.get(kind, 0):g}; lower workers or {key}"
-            )
 
 
 class RayTeam:
     def __init__(self, plan: Plan) -> None:
-        check_resources(plan)
+        if (lack := shortage(plan.job)) and not may_grow():
+            raise JobError(lack)
         self.plan = plan
         self.incidents: list[dict[str, Any]] = []
         self.server: Any = None
         self.slots: dict[int, Slot] = {}
-        self._joined: set[int] = set()
         self._parcel = pack(plan)
         self._incarnations = count()
         self._settings: dict[str, Any] = {}
+        self._was_whole = False
+        self._whole_at = self._served_at = monotonic()
+        self._told_of_wait = False
 
     def start(self, snapshot: Snapshot) -> None:
         fewest, most = self.plan.job.worker_range
+        # A first synchronous round waits for every worker, so that a run repeats.
+        expected = list(range(most)) if fewest == most and not self.server else []
         if self.server:
             ray.kill(self.server)
-        self.server, self._generation = RemoteServer.remote(), snapshot.record["generation"]
+        # The driver's node is the head, for a submitted job; and if that node goes, the run goes anyway.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.server = RemoteServer.options(scheduling_strategy=here).remote()
+        self._generation = snapshot.record["generation"]
         self.slots = self.slots or {index: self._new_slot() for index in range(most)}
-        expected = {index: self.slots[index].incarnation for index in range(fewest)}
-        self._ask(self.server.start.remote(self._parcel, snapshot, expected))
-        if self._settings:
-            self.configure(self._settings)
+        with contextlib.suppress(ServerLost):  # The next poll finds that out too, where the driver expects it.
+            self._ask(self.server.start.remote(self._parcel, snapshot, expected))
+            if self._settings:
+                self.configure(self._settings)
         for index in self.slots:
             self._run(index)
 
     def _new_slot(self) -> Slot:
         job = self.plan.job
-        actor = RemoteWorker.options(num_cpus=job.cpus_per_worker, num_gpus=job.gpus_per_worker).remote()
-        return Slot(actor, next(self._incarnations))
+        actor = RemoteWorker.options(
+            num_cpus=job.cpus_per_worker,
+            num_gpus=job.gpus_per_worker,
+            # A trial's workers belong in the room that Tune has reserved for it.
+            scheduling_strategy=None if ray.util.get_current_placement_group() else "SPREAD",
+        ).remote()
+        return Slot(actor, next(self._incarnations), actor.node.remote())
 
     def _run(self, index: int) -> None:
         slot = self.slots[index]
+        slot.due_since = monotonic()
         slot.running = slot.actor.run.remote(self.server, self._parcel, index, slot.incarnation, self._generation)
 
     def _ask(self, call: Any) -> Any:
         try:
-            return ray.get(call)
+            return ray.get(call, timeout=max(PATIENCE_SECONDS, self.plan.step_timeout))
         except ray.exceptions.RayTaskError as error:
-            cause = error.cause
-            raise (
-                cause if isinstance(cause, JobError | RunFailed) else RunFailed(f"the server failed:\n{error}")
-            ) from None
+            if isinstance(error.cause, JobError | RunFailed):
+                raise error.cause from None
+            raise RunFailed(f"the server failed:\n{error}") from None
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise RunFailed(f"the job's files or pip packages could not be set up:\n{error}") from None
         except ray.exceptions.RayError as error:
             raise ServerLost(type(error).__name__) from None
+
+    def _resolved(self) -> set[Any]:
+        """The workers' calls that have returned. Notes where each new worker has been placed."""
+        calls = [slot.running for slot in self.slots.values() if slot.running]
+        calls += [slot.placing for slot in self.slots.values() if not slot.node]
+        resolved = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0]) if calls else set()
+        for slot in self.slots.values():
+            if slot.placing in resolved:
+                with contextlib.suppress(ray.exceptions.RayError):  # Its `running` fails as well.
+                    slot.node, slot.due_since = ray.get(slot.placing), monotonic()
+        return resolved
 
     def advance(self) -> Status:
         status = self._ask(self.server.poll.remote(POLL_SECONDS))
         if status.stop_reason:
             return status
-        ended = set(ray.wait([slot.running for slot in self.slots.values()], num_returns=len(self.slots), timeout=0)[0])
+        resolved, plan = self._resolved(), self.plan
+        start_limit = PLACING_SECONDS + plan.step_timeout + 10 * plan.envs_per_worker * plan.task.start_seconds
         for index, slot in list(self.slots.items()):
             if status.pushes.get(index):
                 slot.failures = 0
-            if slot.running in ended:
+            if slot.running in resolved:
                 self._review(index)
-            elif status.silence.get(index, 0) > self.plan.step_timeout:
-                self._replace(
-                    index,
-                    RunFailed(f"worker {index} hung for over {self.plan.step_timeout:g} s (step_timeout)"),
-                )
+            elif status.silence.get(index, 0) > plan.step_timeout:
+                self._replace(index, f"worker {index} hung for over {plan.step_timeout:g} s (step_timeout)")
+            elif slot.node and index not in status.silence and monotonic() - slot.due_since > start_limit:
+                self._replace(index, f"worker {index} hung for {start_limit:.0f} s at its start (step_timeout)")
+        self._mind_room()
         return status
 
     def _review(self, index: int) -> None:
+        slot = self.slots[index]
         try:
-            outcome = ray.get(self.slots[index].running)
+            outcome = ray.get(slot.running)
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            outcome = RunFailed(f"worker {index} could not get the job's files or pip packages:\n{error}")
         except ray.exceptions.RayError as error:
             outcome = RunFailed(f"worker {index} died ({type(error).__name__})")
+            if slot.node and slot.node[0] not in {node["NodeID"] for node in live_nodes()}:
+                outcome, slot.failures = RunFailed(f"worker {index} was lost with its node, {slot.node[1]}"), -1
         if isinstance(outcome, JobError):
             raise outcome
         if isinstance(outcome, Exception):
-            self._replace(index, outcome)
+            self._replace(index, str(outcome))
         elif outcome == "server lost":
             # Either the server failed on this worker's push, or the link broke for a while.
-            self._replace(index, RunFailed(f"worker {index} lost the server"))
+            self._replace(index, f"worker {index} lost the server")
 
-    def _replace(self, index: int, cause: Exception) -> None:
+    def _replace(self, index: int, cause: str) -> None:
         old = self.slots[index]
+        # First, so that a worker is not blamed for the death of the server.
+        self._ask(self.server.leave.remote(index, AWAITED, old.incarnation))
         ray.kill(old.actor)
-        self._ask(self.server.leave.remote(index, old.incarnation))
         if old.failures + 1 >= FAILURE_LIMIT:
             raise RunFailed(f"{FAILURE_LIMIT} times in a row, {cause}")
         self.slots[index] = self._new_slot()
         self.slots[index].failures = old.failures + 1
         self._run(index)
-        self.incidents.append(
-            {
-                "kind": "worker_restart",
-                "worker": index,
-                "message": f"{cause}\nworker {index} is being replaced",
-            }
-        )
+        message = f"{cause}\nworker {index} is being replaced"
+        self.incidents.append({"kind": "worker_restart", "worker": index, "message": message})
+
+    def _mind_room(self) -> None:
+        """Says what a run that is short of workers waits for, and ends one that waits in vain."""
+        job, now = self.plan.job, monotonic()
+        missing = job.worker_range[0] - sum(slot.node is not None for slot in self.slots.values())
+        if missing <= 0:
+            self._was_whole, self._whole_at, self._told_of_wait = True, now, False
+        # A run that has had its workers goes on with any number of them.
+        if self._was_whole and missing < job.worker_range[0]:
+            self._served_at = now
+        if now - self._whole_at > PLACING_SECONDS and not self._told_of_wait:
+            self._told_of_wait, lack = True, shortage(job)
+            limit = "" if self._served_at == now else f", for at most {PATIENCE_SECONDS:.0f} s"
+            awaited = f"nodes to join{limit}: {lack}" if lack else "room that other jobs hold"
+            self.incidents.append({"kind": "wait", "message": f"{missing} of the workers wait for {awaited}"})
+            for index, slot in self.slots.items():
+                if not slot.node:
+                    self._ask(self.server.leave.remote(index, AWAITED))
+        if now - self._served_at > PATIENCE_SECONDS:
+            if lack := shortage(job):
+                raise RunFailed(f"waited {PATIENCE_SECONDS:.0f} s for nodes to join: {lack}")
+            self._served_at = now
 
     def snapshot(self) -> Snapshot:
         return self._ask(self.server.snapshot.remote())
@@ -145,20 +195,15 @@ class RayTeam:
     def halt(self, reason: str) -> Status:
         if self.server is None:
             raise ServerLost("it never started")
-        status = self._ask(self.server.halt.remote(reason))
-        self._joined = set(status.silence)
-        return status
+        return self._ask(self.server.halt.remote(reason))
 
     def close(self) -> None:
         """Gives workers time to close their environments. Those that never got a place are not waited for."""
-        fewest = self.plan.job.worker_range[0]
         with contextlib.suppress(ray.exceptions.RayError):
-            closing = [
-                slot.actor.close.remote()
-                for index, slot in self.slots.items()
-                if index < fewest or index in self._joined
-            ]
-            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_SECONDS + 2 * self.plan.task.step_seconds)
+            self._resolved()
+            if closing := [slot.actor.close.remote() for slot in self.slots.values() if slot.node]:
+                seconds = CLOSE_SECONDS + 2 * self.plan.task.step_seconds
+                ray.wait(closing, num_returns=len(closing), timeout=seconds)
         for actor in [self.server, *(slot.actor for slot in self.slots.values())]:
             if actor:
                 ray.kill(actor)

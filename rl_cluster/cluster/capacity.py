@@ -1,0 +1,42 @@
+"""Whether the cluster has room for a job's workers, and whether it may get more."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rl_cluster.job import Job
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def shortage(job: Job) -> str | None:
+    """Why the job's fewest workers would not fit, even with nothing else running."""
+    fewest, nodes = job.worker_range[0], [node["Resources"] for node in live_nodes()]
+    needs = {kind: each for kind, each in (("CPU", job.cpus_per_worker), ("GPU", job.gpus_per_worker)) if each}
+    for kind, each in needs.items():
+        there = sum(node.get(kind, 0) for node in nodes)
+        if fewest * each > there + 1e-9:
+            return (
+                f"{fewest} workers × {each:g} = {fewest * each:g} {kind}s are needed, and there are {there:g}; "
+                f"lower workers or {kind.lower()}s_per_worker"
+            )
+    room = sum(min(int(node.get(kind, 0) / each + 1e-9) for kind, each in needs.items()) for node in nodes)
+    if room < fewest:
+        size = " and ".join(f"{each:g} {kind}s" for kind, each in needs.items())
+        return f"a worker needs {size} on one node, so the nodes hold {room} workers, not {fewest}"
+    return None
+
+
+def may_grow() -> bool:
+    """Ray's launchers give nodes a group. A list of machines can grow only until all of them have joined."""
+    nodes = live_nodes()
+    if not any("ray.io/node-group" in node["Labels"] for node in nodes):
+        return False
+    launched_from = Path.home() / "ray_bootstrap_config.yaml"  # `ray up` writes it as JSON.
+    config = json.loads(launched_from.read_bytes()) if launched_from.exists() else {}
+    machines = config.get("provider", {}).get("worker_ips")
+    return machines is None or len(nodes) <= len(machines)

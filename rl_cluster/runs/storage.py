@@ -1,0 +1,168 @@
+"""Run folders that are elsewhere: mirrored to storage that pyarrow knows, and copied home."""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.job import Job
+from rl_cluster.job_file import dump_job, read_settings
+
+CODE = "code"  # The folder of a submitted run that holds the user's files.
+RECEIPT = ".fetched"
+MIRROR_SECONDS = 5
+
+
+class Source(Protocol):
+    name: str
+
+    def files(self) -> list[str]: ...
+
+    def read(self, file: str) -> bytes:
+        """Raises FileNotFoundError if the file has gone."""
+
+
+class Stored:
+    """The run folder at `uri`, or the one called `name` under it."""
+
+    def __init__(self, uri: str, name: str = "") -> None:
+        from pyarrow import fs
+
+        if urlsplit(uri).password:
+            raise JobError("storage: a password in the URI would be saved with the run; use environment variables")
+        try:
+            self._disk, root = fs.FileSystem.from_uri(uri)
+        except (ValueError, OSError) as error:
+            raise JobError(f"storage: expected an absolute path, or a URI like s3://bucket/runs: {error}") from None
+        self._root = PurePosixPath(root, name)
+        self.name = self._root.name
+
+    def files(self) -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        try:
+            found = self._disk.get_file_info(FileSelector(str(self._root), allow_not_found=True, recursive=True))
+        except OSError as error:
+            raise JobError(f"storage: cannot read {self._root}: {error}") from None
+        return [str(PurePosixPath(item.path).relative_to(self._root)) for item in found if item.is_file]
+
+    def read(self, file: str) -> bytes:
+        with self._disk.open_input_stream(str(self._root / file), compression=None) as stream:
+            return stream.read()
+
+    def write(self, file: str, content: bytes) -> None:
+        path = self._root / file
+        partial = str(path.with_name(f".{path.name}.partial"))
+        self._disk.create_dir(str(path.parent))
+        with self._disk.open_output_stream(partial, compression=None) as stream:
+            stream.write(content)
+        self._disk.move(partial, str(path))
+
+    def delete(self, file: str) -> None:
+        self._disk.delete_file(str(self._root / file))
+
+
+def _worth_copying(files: list[str]) -> list[str]:
+    """Without locks and half-written files. Checkpoints come first, so the metrics reach at least as far."""
+    kept = [file for file in files if file.startswith(f"{CODE}/") or "/." not in f"/{file}"]
+    return sorted(kept, key=lambda file: ("checkpoints/" not in file, file))
+
+
+@contextmanager
+def mirrored(job: Job, folder: Path) -> Iterator[None]:
+    """Keeps a copy of `folder` under `job.storage` while the block runs, and once more as it ends."""
+    if job.storage is None:
+        yield
+        return
+    stored = Stored(job.storage, folder.resolve().name)
+    sent: dict[str, int] = dict.fromkeys(stored.files(), 0)
+    if sent and not (folder / "job.yaml").exists():
+        raise JobError(f"storage: {job.storage} already holds a run called {stored.name}; choose another --out")
+
+    def send() -> None:
+        files = _worth_copying([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
+        for file in files:
+            changed = (folder / file).stat().st_mtime_ns
+            if sent.get(file) != changed:
+                stored.write(file, (folder / file).read_bytes())
+                sent[file] = changed
+        for file in [file for file in sent if "checkpoints/" in file and file not in files]:
+            stored.delete(file)
+            del sent[file]
+
+    def keep_sending() -> None:
+        while not ended.wait(MIRROR_SECONDS):
+            try:
+                with suppress(FileNotFoundError):  # A checkpoint was replaced meanwhile.
+                    send()
+            except OSError as error:
+                print(f"could not copy the run to storage; will try again: {error}", file=sys.stderr)
+
+    ended = threading.Event()
+    sender = threading.Thread(target=keep_sending, daemon=True)
+    sender.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        sender.join()
+        try:
+            send()
+        except OSError as error:
+            raise RunFailed(f"the run is in {folder}, but its copy in storage is behind: {error}") from None
+
+
+def copy_home(source: Source, out: Path) -> None:
+    """Makes `out` a whole copy of the run, or leaves it as it was. Replaces only an untouched earlier copy."""
+    receipt = out / RECEIPT
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        ours = receipt.is_file() and receipt.read_text() == source.name
+        written = (path for path in out.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+        if not ours or any(path.stat().st_mtime_ns > receipt.stat().st_mtime_ns for path in written):
+            raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetching-") as scratch:
+        copy = Path(scratch, "run")
+        _download(source, copy)
+        for path in [*copy.rglob("job.yaml"), *copy.glob("best.yaml")]:
+            if not path.is_relative_to(copy / CODE):
+                _point_at_code(path, copy, source.name)
+        (copy / RECEIPT).write_text(source.name)
+        with suppress(FileNotFoundError):
+            out.rename(Path(scratch, "earlier"))
+        copy.rename(out)
+
+
+def _download(source: Source, copy: Path) -> None:
+    for _ in range(5):
+        files = _worth_copying(source.files())
+        if "job.yaml" not in files:
+            raise JobError(f"{source.name} has no run folder: there is no such job, or it has not started")
+        try:
+            for file in files:
+                if os.pardir in PurePosixPath(file).parts:
+                    raise RunFailed(f"{source.name} lists a file outside itself: {file}")
+                (copy / file).parent.mkdir(parents=True, exist_ok=True)
+                (copy / file).write_bytes(source.read(file))
+            return
+        except FileNotFoundError:  # The live run replaced a checkpoint.
+            shutil.rmtree(copy)
+    raise RunFailed(f"{source.name} replaces its checkpoints faster than they download; fetch it when it has ended")
+
+
+def _point_at_code(job_file: Path, run: Path, name: str) -> None:
+    """Turns the head's paths into the run's own, so that the copy can be moved."""
+    settings = read_settings(job_file)
+    for key in ("workdir", "init_from"):
+        _, found, rest = settings.get(key, "").rpartition(f"/{name}/{CODE}")
+        if found:
+            settings[key] = os.path.relpath(run / f"{CODE}{rest}", job_file.parent)
+    job_file.write_text(dump_job(settings))
