@@ -120,6 +120,15 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
     return dataclasses.replace(spec, entry_point=None, vector_entry_point=None) if source else spec
 
 
+def registered(job: Job, spec: Any) -> Any:
+    """The spec from `find_spec`, with the entry points that could not travel."""
+    source = str(job.env).rpartition(":")[0]
+    if not source:
+        return spec
+    _import(source, job.workdir)
+    return gymnasium.spec(spec.id)
+
+
 def _arguments(creator: Any, given: dict[str, Any], index: int) -> dict[str, Any]:
     signature = inspect.signature(creator)
     arguments = given | ({INDEX_ARGUMENT: index} if INDEX_ARGUMENT in signature.parameters else {})
@@ -138,10 +147,8 @@ def make_env(job: Job, spec: Any, index: int, **extra_kwargs: Any) -> Any:
         creator = resolve(job.env, job.workdir)
         env = creator(**_arguments(creator, kwargs, index))
     else:
-        if spec.entry_point is None:
-            _import(str(job.env).rpartition(":")[0], job.workdir)
-            spec = gymnasium.spec(spec.id)
-        kwargs = _arguments(_entry_point(spec), spec.kwargs | kwargs, index)
+        spec = registered(job, spec)
+        kwargs = _arguments(entry_point(spec, spec.entry_point), spec.kwargs | kwargs, index)
         env = gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     if not isinstance(env, gymnasium.Env):
         old = hasattr(env, "step") and hasattr(env, "reset")
@@ -151,14 +158,16 @@ def make_env(job: Job, spec: Any, index: int, **extra_kwargs: Any) -> Any:
     return env
 
 
-def _entry_point(spec: Any) -> Any:
-    if callable(spec.entry_point):
-        return spec.entry_point
+def entry_point(spec: Any, point: Any) -> Any:
+    if point is None:
+        raise JobError(f"env: {spec.id} is registered without an entry_point for a single environment")
+    if callable(point):
+        return point
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Box2D's bindings warn about themselves.
-            return gymnasium.envs.registration.load_env_creator(spec.entry_point)
+            return gymnasium.envs.registration.load_env_creator(point)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError):
-        if extra := next((EXTRAS[part] for part in spec.entry_point.split(":")[0].split(".") if part in EXTRAS), None):
+        if extra := next((EXTRAS[part] for part in point.split(":")[0].split(".") if part in EXTRAS), None):
             raise missing_extra(spec.id, extra) from None
         raise

@@ -36,11 +36,11 @@ class Leaf:
         except (LookupError, TypeError, ValueError):
             raise JobError(f"{self.name} is missing, or is not an array of shape {self.shape}") from None
 
-    def take(self, value: Any) -> np.ndarray:
-        """As `pick`, but it must be numbers of the right shape."""
+    def take(self, value: Any, *rows: int) -> np.ndarray:
+        """As `pick`, but it must be numbers of the right shape, or so many `rows` of them."""
         part = self.pick(value)
-        if part.shape != self.shape:
-            raise JobError(f"{self.name} has shape {part.shape}, but its space says {self.shape}")
+        if part.shape != rows + self.shape:
+            raise JobError(f"{self.name} has shape {part.shape}, but its space says {rows + self.shape}")
         if part.dtype.kind not in "fiub":
             raise JobError(f"{self.name} should hold numbers, but is {part.tolist()!r:.60}")
         return part

@@ -1,5 +1,6 @@
 """Checks a job's environment once, and records what workers need to know about it."""
 
+import contextlib
 import inspect
 import time
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, find_spec, make_env, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import leaves_of
+from rl_cluster.envs.vector import Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
+
+NO_MASKS = "it does not read action masks"
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,46 @@ class Task:
 
 def check_task(job: Job, index: int = 0) -> Task:
     with users_code("checking the environment"):
+        if job.backend == "envpool":
+            return _try_vector(job, "envpool", None)
         spec = find_spec(job)
-        if job.backend not in ("auto", "plain"):
-            raise JobError(f"backend: {job.backend} is not available")
+        # A job with wrappers or an obs_type asks for the game as it is, not for the usual preprocessing.
+        preprocessed = is_atari(spec) and not (job.wrappers or "obs_type" in job.env_kwargs)
+        if job.backend == "ale" or (job.backend == "auto" and preprocessed):
+            return _try_vector(job, "ale", spec)
         started = time.perf_counter()
-        env = make_env(job, spec, index)
-        try:
-            return _try_out(env, spec, job.seed, started)
-        finally:
-            env.close()
+        with contextlib.closing(make_env(job, spec, index)) as env:
+            task = _try_out(env, spec, job.seed, started)
+        if job.backend != "plain":
+            with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
+                return _as_native(job, task)
+        return task
+
+
+def _as_native(job: Job, plain: Task) -> Task:
+    if plain.mask_source:
+        raise Unfit("native", NO_MASKS)
+    if is_atari(plain.spec):
+        raise Unfit("native", "ale-py's vector environment preprocesses the game, as backend: ale")
+    task = _try_vector(job, "native", plain.spec)
+    for name in ("observation_space", "action_space"):
+        if getattr(task, name) != getattr(plain, name):
+            raise Unfit("native", f"its {name} is {getattr(task, name)}, not {getattr(plain, name)}")
+    return task
+
+
+def _try_vector(job: Job, backend: str, spec: Any) -> Task:
+    started = time.perf_counter()
+    with contextlib.closing(make_vector(job, backend, spec, 1)) as env:
+        observation_space, actions = env.single_observation_space, ActionCodec(env.single_action_space)
+        observation, info = env.reset(seed=job.seed % 2**31)
+        ready = time.perf_counter()
+        for leaf in leaves_of(observation_space, "observation"):
+            leaf.take(observation, 1)
+        if MASK in info or _holds_mask(observation_space):
+            raise Unfit(backend, NO_MASKS)
+        env.step(actions.stacked(np.zeros((1, actions.groups + actions.numbers))))
+        return Task(spec, backend, observation_space, actions.space, None, ready - started, time.perf_counter() - ready)
 
 
 def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
@@ -80,8 +115,12 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
     return Task(spec, "plain", env.observation_space, env.action_space, mask_source, start_seconds, min(step_seconds))
 
 
+def _holds_mask(space: Any) -> bool:
+    return isinstance(space, spaces.Dict) and MASK in space.spaces
+
+
 def _find_mask(env: Any, info: dict[str, Any]) -> str | None:
-    if isinstance(env.observation_space, spaces.Dict) and MASK in env.observation_space.spaces:
+    if _holds_mask(env.observation_space):
         return "observation"
     if MASK in info:
         return "info"
@@ -93,4 +132,6 @@ def open_batch(
 ) -> EnvBatch:
     """`size` environments whose indices start at `first_index`."""
     common = (size, observations, ActionCodec(task.action_space), task.mask_source, watch)
+    if task.backend != "plain":
+        return VectorBatch(make_vector(job, task.backend, task.spec, size), *common)
     return PlainBatch(lambda row: make_env(job, task.spec, first_index + row), *common)
