@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from rl_cluster.cluster.teams import team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import Interrupted, JobError
 from rl_cluster.job import Job
@@ -94,14 +95,12 @@ def _team(plan: Plan, address: str | None) -> Iterator[Team]:
     if not plan.job.workers:
         if address:
             raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
-        yield LocalTeam(plan)
+        yield team_for(plan)
         return
     from rl_cluster.cluster.startup import ray_running
 
     with ray_running(plan.job, address):
-        from rl_cluster.cluster.team import RayTeam
-
-        yield RayTeam(plan)
+        yield team_for(plan)
 
 
 def _drive(prepared: Prepared, claim: Callable[[], Path], address: str | None, progress: bool) -> Run:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from rl_cluster.cores import usable_cores
-from rl_cluster.presets import PRESETS, Preset, ignored_keys
+from rl_cluster.presets import PRESETS, Preset, ignored_keys, preset_of
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -145,7 +145,7 @@ class Job(Section):
     gae_lambda: Fraction = 1.0
     objective: Literal["start-value", "average-value", "average-reward"] = "start-value"
     credit: Literal["episode", "to-go"] = "to-go"
-    baseline: Literal["none", "mean", "optimal", "time"] = "none"
+    baseline: Literal["none", "mean", "optimal", "time", "critic"] = "none"
     critic_targets: Literal["lambda", "monte-carlo", "bellman"] = "lambda"
     critic_fit: Literal["adam", "lbfgs"] = "adam"
     normalize_returns: bool = False
@@ -185,7 +185,8 @@ class Job(Section):
         for key in given:
             if key in ignored:
                 raise ValueError(f"{key}: {ignored[key]}")
-        settings = PRESETS[algorithm].settings
+        preset = preset_of(algorithm, given.get("baseline"))
+        settings = preset.settings | ({"backend": "plain"} if preset.by_rllib else {})
         return {key: value for key, value in settings.items() if key not in ignored} | given
 
     @field_validator("wrappers", mode="before")
@@ -218,7 +219,7 @@ class Job(Section):
                 self.continuing and self.clip_rewards is True
             ),
             f"baseline: {self.baseline} comes from the other episodes, so episodes must be 2 or more": (
-                self.baseline != "none" and self.episodes < 2
+                self.baseline not in ("none", "critic") and self.episodes < 2
             ),
             f"baseline: {self.baseline} would be ignored: normalize_advantages cancels a constant": (
                 self.normalize_advantages and self.baseline in ("mean", "optimal")
@@ -233,7 +234,27 @@ class Job(Section):
                 self.network.kind == "lstm" and 1 in (preset.steps, self.rollout_steps)
             ),
             "gpus_per_worker must be 0 for a table": self.gpus_per_worker and self.network.kind == "table",
+            f"critic_learning_rate: {self.algorithm} has no step size for it to follow, so give a number": (
+                preset.fits_critic_apart
+                and preset.rule != "step"
+                and (self.critic_fit, self.critic_learning_rate) == ("adam", "auto")
+            ),
+            f"critic_targets: {self.algorithm} has no gae_lambda; choose monte-carlo or bellman": (
+                "critic_targets" in preset.settings
+                and "gae_lambda" not in preset.settings
+                and self.critic_targets == "lambda"
+            ),
         }
+        if preset.by_rllib:
+            unsupported = {
+                "workers: 0": self.workers == 0,
+                "a range of workers": isinstance(self.workers, WorkerRange),
+                "gpus_per_worker": self.gpus_per_worker,
+                "rollout_steps: episode": self.whole_episodes,
+                "clip: 0": "clip" in preset.settings and not self.clip,
+                f"backend: {self.backend}": self.backend != "plain",
+            }
+            faults |= {f"{self.algorithm} cannot run with {what}": found for what, found in unsupported.items()}
         for reason, found in faults.items():
             if found:
                 raise ValueError(reason)
@@ -241,7 +262,7 @@ class Job(Section):
 
     @property
     def preset(self) -> Preset:
-        return PRESETS[self.algorithm]
+        return preset_of(self.algorithm, self.baseline)
 
     @property
     def continuing(self) -> bool:

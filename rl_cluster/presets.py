@@ -1,10 +1,10 @@
 """The table of methods. Each is four choices, and the job keys that it reads with their defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Estimator = Literal["baseline", "critic", "action-value", "score"]
-Payload = Literal["gradient", "change", "batch", "score"]
+Payload = Literal["gradient", "change", "batch", "score", "weights"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Preset:
     def fits_critic_apart(self) -> bool:
         """Whether the policy and the critic take separate steps, and so cannot share weights."""
         return self.estimator == "critic" and "value_weight" not in self.settings
+
+    @property
+    def by_rllib(self) -> bool:
+        return self.sends == "weights"
 
 
 _FIRST_ORDER = {"optimizer": "adam", "learning_rate": 3e-3, "schedule": "constant", "max_grad_norm": 0.5}
@@ -65,6 +69,10 @@ _TRPO = _NATURAL | {"kl_limit": 0.01}
 _NPG = _NATURAL | {"learning_rate": 0.5, "schedule": "constant"}
 _QUASI_NEWTON = _ADVANTAGE | _CRITIC_FIT | {"kl_weight": 5.0, "lbfgs_iterations": 10}
 _SEARCH = {"episodes": 8, "noise": 0.5}
+_RLLIB = {"gamma": 0.99, "rollout_steps": "auto"}
+_IMPALA = _RLLIB | {"learning_rate": 5e-4, "entropy_weight": 0.01, "value_weight": 0.05, "max_grad_norm": 40.0}
+_RLLIB_PPO = _RLLIB | {"learning_rate": 3e-4, "entropy_weight": 0.0, "value_weight": 0.01, "max_grad_norm": 0.0}
+_RLLIB_PPO |= {"gae_lambda": 0.95, "epochs": 6, "minibatch_size": 128, "clip": 0.3}
 
 PRESETS: dict[str, Preset] = {
     "reinforce": Preset("baseline", "batch", "step", False, 16, None, _REINFORCE),
@@ -81,7 +89,13 @@ PRESETS: dict[str, Preset] = {
     "hill-climbing": Preset("score", "score", "hill-climbing", False, 8, None, _SEARCH | {"population": 8}),
     "nelder-mead": Preset("score", "score", "nelder-mead", False, 8, None, _SEARCH),
     "genetic": Preset("score", "score", "genetic", False, 8, None, _SEARCH | {"population": 24}),
+    "rllib-ppo": Preset("critic", "weights", "PPO", False, 16, 256, _RLLIB_PPO),
+    "rllib-appo": Preset("critic", "weights", "APPO", True, 16, 50, _IMPALA | {"clip": 0.4}),
+    "rllib-impala": Preset("critic", "weights", "IMPALA", True, 16, 50, _IMPALA),
 }
+
+# With the critic for a baseline, `reinforce` must fit one as `vpg` does.
+_REINFORCE_WITH_CRITIC = replace(PRESETS["vpg"], settings=_VPG | {"credit": "to-go", "baseline": "critic"})
 
 METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset.settings)
 
@@ -95,9 +109,13 @@ CONDITIONS: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 
 
+def preset_of(algorithm: str, baseline: Any) -> Preset:
+    return _REINFORCE_WITH_CRITIC if (algorithm, baseline) == ("reinforce", "critic") else PRESETS[algorithm]
+
+
 def ignored_keys(algorithm: str, given: dict[str, Any]) -> dict[str, str]:
     """The method keys that would have no effect in this job, each with the reason."""
-    preset = PRESETS[algorithm]
+    preset = preset_of(algorithm, given.get("baseline"))
     settings = preset.settings | given
     reasons = {}
     for key in METHOD_KEYS - preset.settings.keys():

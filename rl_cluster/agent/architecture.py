@@ -93,7 +93,7 @@ def design(job: Job, task: Task) -> Architecture:
 
     if network.hidden != "auto":
         hidden = list(network.hidden)
-    elif table or estimator == "score":
+    elif table or (estimator == "score" and network.kind != "mlp"):
         hidden = []
     elif any(leaf.size > 4096 for leaf in leaves if leaf.name in images):
         hidden = [512]

@@ -23,6 +23,10 @@ def next_values(rollout: Rollout, values: np.ndarray, value_of: Valuer) -> np.nd
     return following
 
 
+def _credit(job: Job, to_go: np.ndarray) -> np.ndarray:
+    return to_go if job.credit == "to-go" else np.broadcast_to(to_go[0], to_go.shape)
+
+
 def critic_estimate(
     job: Job, network: Network, rollout: Rollout, rewards: np.ndarray, values: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +39,7 @@ def critic_estimate(
         lam: lambda_returns(rewards, following, terminated, rollout.truncated, gamma, lam)
         for lam in {job.gae_lambda, target_lambda}
     }
-    return returns[job.gae_lambda] - values, returns[target_lambda]
+    return _credit(job, returns[job.gae_lambda]) - values, returns[target_lambda]
 
 
 def baseline_estimate(
@@ -43,7 +47,7 @@ def baseline_estimate(
 ) -> np.ndarray:
     """REINFORCE, on one episode a column. `score_sizes` gives each episode's ‖∇log p(τ)‖²."""
     to_go = lambda_returns(rewards, np.zeros_like(rewards), rollout.terminated, rollout.truncated, job.gamma, 1.0)
-    credit = to_go if job.credit == "to-go" else np.broadcast_to(to_go[0], to_go.shape)
+    credit = _credit(job, to_go)
     if job.baseline == "none":
         return credit
     if job.baseline == "time":

@@ -62,6 +62,10 @@ class Updater:
                 improve(learner, Rollout.join(payloads))
                 self.losses = learner.losses
                 return learner.network.weights.copy()
+            case "weights":  # Another library has made the update.
+                weights, state = payloads[0]
+                self.state |= state
+                return weights
             case "score":
                 return self._search(weights, payloads)
 

@@ -23,6 +23,7 @@ FIXED_KEYS = (
     "network",
     "init_from",
     "optimizer",
+    "baseline",
     "critic_fit",
     "objective",
     "normalize_observations",

@@ -10,7 +10,7 @@ from rl_cluster.agent.distribution import Exploration
 from rl_cluster.agent.network import Network
 from rl_cluster.envs.task import Task
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job
+from rl_cluster.job import Job, NetworkSettings
 from rl_cluster.methods.search import MAX_SIMPLEX_WEIGHTS
 
 MOST_ENVS = 32
@@ -90,6 +90,22 @@ def check_method_fits(job: Job, network: Network) -> None:
     actions, preset = network.actions, job.preset
     if preset.estimator == "action-value" and (actions.groups != 1 or actions.numbers):
         raise JobError(f"{job.algorithm} values each action, so it needs one discrete choice, not {actions.space}")
+    architecture = network.architecture
+    if job.network.activation != "auto" and not architecture.hidden:
+        raise JobError("network.activation would be ignored: this network has no hidden layer")
+    samples_numbers = actions.numbers and preset.estimator != "score"
+    if job.network.log_std != NetworkSettings().log_std and not samples_numbers:
+        raise JobError(f"network.log_std would be ignored: {job.algorithm} samples no continuous action here")
+    if preset.by_rllib:
+        unsupported = {
+            "images, an LSTM or a trunk": architecture.needs_torch,
+            "a network without hidden layers": not architecture.hidden,
+            "action masks": architecture.mask_source,
+            "actions that mix choices and numbers": actions.groups and actions.numbers,
+        }
+        for what, found in unsupported.items():
+            if found:
+                raise JobError(f"{job.algorithm} cannot run with {what}; ppo can")
     limit = MAX_SIMPLEX_WEIGHTS if preset.rule == "nelder-mead" else MAX_POPULATION_WEIGHTS // job.population
     if preset.estimator == "score" and network.size > limit:
         raise JobError(
