@@ -14,6 +14,7 @@ _HOMES = {
     "evaluate": "api",
     "Run": "api",
     "load_policy": "runs.policies",
+    "export": "runs.export",
     "Policy": "agent.policy",
 }
 __all__ = ["JobError", "RunFailed"]

@@ -21,6 +21,7 @@ from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import Prepared, already_reached, prepare, prepare_resume, reopen, stored_job
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.storage import mirrored
+from rl_cluster.runs.video import record_video
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import LocalTeam, Team
 from rl_cluster.training.threads import compute_threads
@@ -132,14 +133,18 @@ def evaluate(
     best: bool = False,
     greedy: bool = True,
     seed: int = 0,
+    video: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Scores a run's latest policy, or its best. `settings` can change the environment."""
+    """Scores a run's latest policy, or its best, and can film it. `settings` can change the environment."""
+    file = None if video is None else Path(video).absolute()
     if episodes is not None:
         settings = settings | {"evaluation.episodes": episodes}
     plan, checkpoint = open_run(path, settings, best)
     job = plan.job
     with working_in(job.workdir), compute_threads(job, plan.architecture.needs_torch):
+        if file:
+            record_video(plan, policy_of(checkpoint, job.workdir, seed), file, greedy, seed)
         result = score_policy(plan, policy_of(checkpoint, job.workdir, seed), job.evaluation.episodes, greedy, seed)
     source = {"checkpoint": checkpoint.path.name, "steps": checkpoint.snapshot.record["steps"]}
     return result | source | {"skipped_checkpoints": checkpoint.skipped}

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -80,19 +81,39 @@ def evaluate(
     best: Annotated[bool, typer.Option("--best", help="Score the best checkpoint, not the latest.")] = False,
     sampled: Annotated[bool, typer.Option("--sampled", help="Sample actions instead of taking the likeliest.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes' starts and sampled actions.")] = 0,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Also film an episode, as .mp4 or .gif.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Score a run's policy on whole episodes."""
     overrides = overrides_from(words)
-    if clash := overrides.keys() & {"episodes", "seed", "best", "greedy", "path"}:
+    if clash := overrides.keys() & {"episodes", "seed", "best", "greedy", "path", "video"}:
         raise JobError(f"{min(clash)} is not a setting of evaluate; see rl-cluster evaluate --help")
     from rl_cluster import api
 
+    if video:  # pygame would look for a screen and a sound card.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     with working():
-        result = api.evaluate(folder, episodes, best=best, greedy=not sampled, seed=seed, **overrides)
+        result = api.evaluate(folder, episodes, best=best, greedy=not sampled, seed=seed, video=video, **overrides)
     for problem in result["skipped_checkpoints"]:
         print(f"{problem}; using {result['checkpoint']}", file=sys.stderr)
     print(json.dumps(result) if as_json else describe_evaluation(result))
+
+
+@app.command()
+def export(
+    folder: Folder,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
+    best: Annotated[bool, typer.Option("--best", help="Export the best checkpoint, not the latest.")] = False,
+    trunk: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where network.trunk is now.")] = None,
+) -> None:
+    """Write a run's policy as one ONNX file: raw observation in, greedy action out."""
+    from rl_cluster.runs import export as exporting
+
+    with working():
+        ports = exporting.export(folder, onnx, best=best, trunk=trunk)
+    print(f"Wrote {onnx}; ONNX Runtime agrees with the trained policy.")
+    print("\n".join(f"  {side[:-1]:6} {line}" for side, lines in ports.items() for line in lines))
 
 
 service.register(app)

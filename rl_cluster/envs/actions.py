@@ -1,5 +1,6 @@
 """Actions as a network gives them: some choices and some numbers near [−1, 1], in one row."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,17 +65,19 @@ class ActionCodec:
         legal[:, self.exists] = flags
         return legal
 
+    def values(self, leaf: Leaf, rows: Any, constant: Callable[[Any], Any] = np.asarray) -> Any:
+        """From a leaf's columns to its valid values. For torch tensors, `constant` makes a tensor of an array."""
+        if not (span := self.ranges.get(leaf.path)):
+            return rows + constant(self.firsts[leaf.path])
+        values = (constant(span.centre) + constant(span.scale) * rows).clip(constant(span.low), constant(span.high))
+        return values.round() if span.whole else values
+
     def decode(self, rows: np.ndarray) -> dict[tuple[Any, ...], np.ndarray]:
         """For each leaf, by its path, valid actions stacked along the first axis."""
-        parts = {}
-        for leaf, columns in self.columns:
-            if span := self.ranges.get(leaf.path):
-                values = np.minimum(np.maximum(span.centre + span.scale * rows[:, columns], span.low), span.high)
-                values = values.round() if span.whole else values
-            else:
-                values = rows[:, columns] + self.firsts[leaf.path]
-            parts[leaf.path] = values.astype(leaf.space.dtype).reshape(len(rows), *leaf.shape)
-        return parts
+        return {
+            leaf.path: self.values(leaf, rows[:, columns]).astype(leaf.space.dtype).reshape(len(rows), *leaf.shape)
+            for leaf, columns in self.columns
+        }
 
     def stacked(self, rows: np.ndarray) -> Any:
         """The actions as a vector environment takes them."""

@@ -129,9 +129,13 @@ def registered(job: Job, spec: Any) -> Any:
     return gymnasium.spec(spec.id)
 
 
-def _arguments(creator: Any, given: dict[str, Any], index: int) -> dict[str, Any]:
+def _arguments(creator: Any, given: dict[str, Any], index: int, render_mode: str | None) -> dict[str, Any]:
     signature = inspect.signature(creator)
     arguments = given | ({INDEX_ARGUMENT: index} if INDEX_ARGUMENT in signature.parameters else {})
+    if render_mode:
+        with contextlib.suppress(TypeError):  # An environment without the argument may render all the same.
+            signature.bind_partial(render_mode=render_mode)
+            arguments["render_mode"] = render_mode
     try:
         signature.bind(**arguments)
     except TypeError as error:
@@ -139,16 +143,16 @@ def _arguments(creator: Any, given: dict[str, Any], index: int) -> dict[str, Any
     return arguments
 
 
-def make_env(job: Job, spec: Any, index: int, **extra_kwargs: Any) -> Any:
+def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) -> Any:
     """One wrapped environment. `spec` is from `find_spec`; `index` is unique among those alive in a run."""
-    kwargs = job.env_kwargs | extra_kwargs
+    kwargs = dict(job.env_kwargs)
     limit = kwargs.pop("max_episode_steps", None) if spec else None
     if spec is None:
         creator = resolve(job.env, job.workdir)
-        env = creator(**_arguments(creator, kwargs, index))
+        env = creator(**_arguments(creator, kwargs, index, render_mode))
     else:
         spec = registered(job, spec)
-        kwargs = _arguments(entry_point(spec, spec.entry_point), spec.kwargs | kwargs, index)
+        kwargs = _arguments(entry_point(spec, spec.entry_point), spec.kwargs | kwargs, index, render_mode)
         env = gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     if not isinstance(env, gymnasium.Env):
         old = hasattr(env, "step") and hasattr(env, "reset")

@@ -35,7 +35,9 @@ class ObservationCodec:
     def __init__(self, space: Any, images: dict[str, str], mask_source: str | None) -> None:
         self.space = space
         in_observation = [(MASK,)] if mask_source == "observation" else []
-        self.leaves = [leaf for leaf in leaves_of(space, "observation") if leaf.path not in in_observation]
+        self.leaves = [leaf for leaf in leaves_of(space, "observation") if leaf.path[:1] not in in_observation]
+        if not self.leaves:
+            raise JobError("the observation holds nothing but action_mask; add a key, even a constant one")
         self.images = {leaf.name: (leaf, images[leaf.name]) for leaf in self.leaves if leaf.name in images}
         # Box numbers come first, because only they are normalised.
         others = sorted(

@@ -44,9 +44,17 @@ def load_policy(
     trunk_kwargs: dict[str, Any] | None = None,
 ) -> Policy:
     """The latest policy of a run, or its best. `seed` fixes sampled actions."""
+    return policy_of(*open_checkpoint(path, best, trunk, trunk_kwargs), seed)
+
+
+def open_checkpoint(
+    path: str | PathLike[str], best: bool, trunk: Any, trunk_kwargs: dict[str, Any] | None
+) -> tuple[Checkpoint, str]:
+    """The checkpoint, and the folder in which to look for its trunk."""
     checkpoint = load_checkpoint(Path(path), "best" if best else "latest")
     for problem in checkpoint.skipped:
-        warnings.warn(f"{problem}; using {checkpoint.path.name}", stacklevel=2)
+        warnings.warn(f"{problem}; using {checkpoint.path.name}", stacklevel=3)
     architecture = with_trunk(checkpoint.architecture, trunk, trunk_kwargs)
-    workdir = read_settings(Path(path, JOB))["workdir"] if isinstance(architecture.trunk, str) else "."
-    return policy_of(checkpoint._replace(architecture=architecture), workdir, seed)
+    # A trunk that the caller names is relative to the caller's folder.
+    stored = isinstance(architecture.trunk, str) and trunk is None
+    return checkpoint._replace(architecture=architecture), read_settings(Path(path, JOB))["workdir"] if stored else "."
