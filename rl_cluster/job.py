@@ -46,6 +46,8 @@ class Section(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
             if key not in known:
+                if home := cls is Job and _section_of(str(key)):
+                    raise ValueError(f"unknown key {key!r}; {home}")
                 raise ValueError(f"unknown key {key!r}; {suggestion(str(key), known)}")
         # A null asks for the default, so `key=null` takes back a key of the job file.
         return cls._with_defaults({key: value for key, value in given.items() if value is not None})
@@ -64,6 +66,8 @@ class Stop(Section):
 
     @classmethod
     def _with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(given.get("info"), dict):
+            given["info"] = {key: value for key, value in given["info"].items() if value is not None}
         return given if any(value != {} for value in given.values()) else {"steps": 1_000_000}
 
 
@@ -288,4 +292,23 @@ class Job(Section):
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""
         ignored = ignored_keys(self.algorithm, dict(self))
-        return self.model_dump(by_alias=True, exclude=set(ignored), exclude_none=True, warnings=False)
+        return {key: value for key, value in _spelt_out(self).items() if key not in ignored}
+
+
+def _spelt_out(value: Any) -> Any:
+    """Not `model_dump`, which would also take apart the user's own objects, such as a dataclass in `env_kwargs`."""
+    if isinstance(value, Section):
+        fields = type(value).model_fields
+        return {fields[name].alias or name: _spelt_out(item) for name, item in value if item is not None}
+    if type(value) is dict:
+        return {key: _spelt_out(item) for key, item in value.items()}
+    return [_spelt_out(item) for item in value] if type(value) is list else value
+
+
+def _section_of(key: str) -> str | None:
+    """Advice for a key that stands outside its section."""
+    name = key.rpartition(".")[2]
+    for section, model in {"stop": Stop, "network": NetworkSettings, "evaluation": EvaluationSettings}.items():
+        if name in [field.alias or own for own, field in model.model_fields.items()]:
+            return f"write {section}.{name}=... on the command line, or `{section}: {{{name}: ...}}` in a file"
+    return None

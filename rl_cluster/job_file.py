@@ -1,13 +1,14 @@
 """Jobs as text: YAML files and `key=value` words in, YAML out, and errors that name the key."""
 
 import io
+import os
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from pydantic import ValidationError
+from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 
 from rl_cluster.errors import JobError
@@ -17,13 +18,14 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 PYTHON_OBJECT = "<python object>"
+SCALARS = (str, int, float, bool, type(None))
 
 
 class _Constructor(SafeConstructor):
     def construct_number(self, node: Any) -> float:
         # `1e6` is how people write a million, and their code may need it to be an int.
         number = self.construct_yaml_float(node)
-        return int(number) if "." not in node.value and number.is_integer() and number < 2**53 else number
+        return int(number) if "." not in node.value and number.is_integer() and abs(number) < 2**53 else number
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_number)
@@ -40,12 +42,21 @@ def _parse(text: str | bytes, source: str) -> Any:
         raise JobError(f"{source}, line {error.problem_mark.line + 1}: the key {key!r} is given twice") from None
     except RecursionError:
         raise JobError(f"{source} nests deeper than {MAX_DEPTH} levels") from None
-    except (YAMLError, ValueError, TypeError) as error:
+    except Exception as error:  # A wrong tag or directive raises whatever the parser's code happens to.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f"{source}, line {mark.line + 1}" if mark else source
-        raise JobError(f"{place}: not valid YAML in UTF-8: {' '.join(str(problem).split())}") from None
+        raise JobError(f"{place}: not valid YAML: {' '.join(str(problem).split())}{_advice(text)}") from None
     _check_size(value, source)
     return value
+
+
+def _advice(text: str | bytes) -> str:
+    """Names what an editor does not show."""
+    if isinstance(text, str):
+        return ""
+    if "\N{NO-BREAK SPACE}".encode() in text:
+        return ". The file has no-break spaces, as pasted text often does; replace them with spaces"
+    return ". Save it as UTF-8, and indent with spaces"
 
 
 def _check_size(value: Any, source: str) -> None:
@@ -68,19 +79,20 @@ def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise JobError(f"cannot read the job file {path}: {error.strerror}") from None
+        hint = "" if Path(path).suffix in (".yaml", ".yml") else f". If that is an environment, write env={path}"
+        raise JobError(f"cannot read the job file {path}: {error.strerror}{hint}") from None
     if len(content) > MAX_BYTES:
         raise JobError(f"{path} is larger than {MAX_BYTES:,} bytes")
     settings = _parse(content, str(path))
     if not isinstance(settings, dict):
-        raise JobError(f"{path} should hold lines of `key: value`, such as `env: CartPole-v1`")
+        raise JobError(f"{path} should hold lines of `key: value`, such as `env: CartPole-v1`{_advice(content)}")
     return _anchored(settings, Path(path).parent)
 
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     paths = {"workdir": settings.get("workdir") or ".", "init_from": settings.get("init_from")}
     return settings | {
-        key: str((folder / Path(path).expanduser()).resolve())
+        key: str((folder / os.path.expanduser(path)).resolve())
         for key, path in paths.items()
         if isinstance(path, str | PathLike)
     }
@@ -92,6 +104,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise JobError(f"expected key=value, got {word!r}")
+        if not text.strip():  # Most likely a shell variable that was not set.
+            raise JobError(f"{key}= has no value; for the default, write {key}=null")
         if key in overrides:
             raise JobError(f"the key {key!r} is given twice")
         overrides[key] = _parse(text, key)
@@ -99,18 +113,20 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets each key, by its dotted path, to its value."""
+    """Sets each key, by its dotted path, to its value. Whole sections go first, so that they undo nothing."""
     result = dict(settings)
-    for path, value in overrides.items():
-        key, dot, rest = path.partition(".")
-        if path.count(".") > MAX_DEPTH:
-            raise JobError(f"the key {key}… nests deeper than {MAX_DEPTH} levels")
-        section = result.get(key)
-        if dot and key == "space":  # A sweep's axes are themselves dotted paths.
-            value = (section if isinstance(section, dict) else {}) | {rest: value}
-        elif dot:
-            value = with_overrides(section if isinstance(section, dict) else {}, {rest: value})
-        result[key] = value
+    for path in sorted(overrides, key=lambda path: path.count(".")):
+        # A sweep's axes are themselves dotted paths.
+        *sections, key = path.split(".", 2 if path.startswith("tune.space.") else -1)
+        if len(sections) > MAX_DEPTH:
+            raise JobError(f"the key {sections[0]}… nests deeper than {MAX_DEPTH} levels")
+        place = result
+        for name in sections:
+            if isinstance(place.get(name), list):
+                raise JobError(f"{path}: {name} is a list, which can only be set whole, as {name}=[...]")
+            place[name] = dict(place[name]) if isinstance(place.get(name), dict) else {}
+            place = place[name]
+        place[key] = overrides[path]
     return result
 
 
@@ -155,6 +171,7 @@ def explain(error: ValidationError, settings: Any) -> str:
         message = item["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if item["type"] == "missing":
             keys, message = [*keys, str(item["loc"][-1])], "is needed"
+            message += ", such as env=CartPole-v1" * (keys == ["env"])
         elif item["type"] == "callable_type":
             continue
         elif item["type"] == "model_type":
@@ -174,13 +191,13 @@ def plain(value: Any) -> Any:
     """`value` in the types that YAML and JSON hold; anything else becomes a marker."""
     if isinstance(value, Job):
         return plain(value.settings())
-    if isinstance(value, BaseModel | dict):
-        return {key: plain(item) for key, item in dict(value).items()}
+    if isinstance(value, dict) and all(type(key) in SCALARS for key in value):
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if getattr(value, "ndim", None) == 0:
         return value.item()
-    return value if type(value) in (str, int, float, bool, type(None)) else PYTHON_OBJECT
+    return value if type(value) in SCALARS else PYTHON_OBJECT
 
 
 def dump_job(job: Job | dict[str, Any]) -> str:

@@ -127,5 +127,5 @@ def main() -> None:
     try:
         app(prog_name="rl-cluster")
     except (JobError, RunFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else 1)

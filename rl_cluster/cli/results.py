@@ -17,7 +17,7 @@ def describe_run(path: Path, summary: dict[str, Any]) -> str:
         score = "no episode has ended yet"
     else:
         score = f"mean return {summary['return_mean']:.5g} over the last {min(summary['episodes'], 100)} episodes"
-    more = [f"stop.steps={2 * summary['steps']}"]
+    more = [f"stop.steps={2 * summary['steps'] or 1000}"]
     more += [f"stop.{summary['stop_reason']}=null"] * (summary["stop_reason"] != "steps")
     return (
         f"Reached stop.{summary['stop_reason']} after {summary['steps']:,} steps and {summary['seconds']:.1f} s: "

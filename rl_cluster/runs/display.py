@@ -1,5 +1,6 @@
 """Progress on standard error: a live panel on a terminal, plain lines elsewhere."""
 
+import os
 import sys
 from collections import deque
 from datetime import timedelta
@@ -40,7 +41,7 @@ class Display:
         self._printed_at, self._printed_steps = 0.0, 0
         self._live = None
         print(heading(plan), file=sys.stderr, flush=True)
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from rich.console import Console
             from rich.live import Live
 
@@ -108,14 +109,8 @@ class Display:
         table = Table.grid(padding=(0, 2))
         table.add_column(style="dim")
         if done:
-            table.add_row(
-                "progress",
-                ProgressBar(
-                    1,
-                    1 if status.stop_reason not in (None, "signal", "failure") else max(done),
-                    width=CURVE_WIDTH,
-                ),
-            )
+            finished = status.stop_reason not in (None, "signal", "failure")
+            table.add_row("progress", ProgressBar(1, 1 if finished else max(done), width=CURVE_WIDTH))
         for name, value in facts.items():
             table.add_row(name, value)
         return table

@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_cluster import __version__
 from rl_cluster.envs.batch import Halted, Watch
-from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.errors import JobError, NonFinite, RunFailed
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, save_checkpoint
 from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import MetricsLog, write_job, write_summary
@@ -100,7 +100,6 @@ class Driver:
         self._begin_generation()
 
     def _record(self, status: Status, final: bool) -> None:
-        status.notices, self._notices = self._notices + status.notices, []
         while self.team.incidents:
             incident = self.team.incidents.pop(0)
             if (counter := f"{incident['kind']}s") in self.history:
@@ -116,18 +115,24 @@ class Driver:
             done = final or status.stop_reason
             if done or status.reports[-1]["steps"] // every > self._evaluated_at // every:
                 self._evaluate(status.reports[-1])
+        status.notices, self._notices = self._notices + status.notices, []
         self._metrics.append(status.reports)
         self._latest = status.reports[-1] if status.reports else self._latest
 
     def _evaluate(self, report: dict[str, Any]) -> None:
         snapshot, self._evaluated_at = self.team.snapshot(), report["steps"]
         checkpoint = Checkpoint(self.path, self.plan.architecture, snapshot, [])
-        with contextlib.suppress(Halted):
+        try:
             policy = policy_of(checkpoint, self.job.workdir)
             result = score_policy(self.plan, policy, self.job.evaluation.episodes, True, self.job.seed, self._watch)
-            report |= {"evaluation_score": result["score"], "evaluation_steps": snapshot.record["steps"]}
-            record = {"steps": snapshot.record["steps"], "best_score": (True, result["score"])}
-            self._nominate(Snapshot(snapshot.weights, snapshot.statistics, {}, record))
+        except Halted:
+            return
+        except NonFinite as error:  # Nothing was learnt from it, so training can go on.
+            self._notices.append(f"evaluation at {report['steps']:,} steps was dropped: {error}")
+            return
+        report |= {"evaluation_score": result["score"], "evaluation_steps": snapshot.record["steps"]}
+        record = {"steps": snapshot.record["steps"], "best_score": (True, result["score"])}
+        self._nominate(Snapshot(snapshot.weights, snapshot.statistics, {}, record))
 
     def _nominate(self, candidate: Snapshot) -> None:
         if tuple(candidate.record["best_score"]) >= tuple(self._best_record.get("best_score", ())):
@@ -219,6 +224,7 @@ class Driver:
         except Exception as error:
             with contextlib.suppress(Exception):  # The first error is the one to report.
                 self.finish("failure", error)
+            error.add_note(f"The run so far is in {self.path}")
             raise
         if status := self.finish((status and status.stop_reason) or "signal"):
             show(status)

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import shlex
 import time
 from itertools import count
 from pathlib import Path
@@ -35,8 +36,11 @@ def new_folder(job: Job, label: str) -> Path:
 
 
 def refuse_if_taken(path: Path) -> None:
-    if held := [name for name in RUN_FILES if (path / name).exists()]:
-        raise JobError(f"{path} already holds {held[0]}; choose another folder, or continue it with: rl-cluster resume")
+    if os.path.isfile(path):
+        raise JobError(f"{path} is a file; choose a folder")
+    if held := [name for name in RUN_FILES if os.path.exists(path / name)]:
+        resume = f", or continue it with: rl-cluster resume {shlex.quote(str(path))}" * ("checkpoints" in held)
+        raise JobError(f"{path} already holds {held[0]}; choose another folder{resume}")
 
 
 class FolderLock:

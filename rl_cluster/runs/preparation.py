@@ -70,12 +70,17 @@ def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
     if not (path / JOB).is_file():
         raise JobError(f"{path} is not a run folder: it has no {JOB}")
     stored = read_settings(path / JOB)
+    # First, or the stored keys that another algorithm would ignore get the blame.
+    _refuse_changes(stored, {"algorithm": overrides.get("algorithm", stored.get("algorithm"))})
     job = make_job(with_overrides(stored, overrides))
-    before, after = stored, plain(job)
+    _refuse_changes(stored, plain(job))
+    return job
+
+
+def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
     for key in FIXED_KEYS:
         if key in after and not _same(before.get(key), after[key]):
             raise JobError(f"{key} cannot change in a run that has begun; train a new one, perhaps with init_from")
-    return job
 
 
 def _same(before: Any, after: Any) -> bool:
