@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+
+import rl_cluster
+from rl_cluster.errors import JobError
+from rl_cluster.runs.storage import Stored, copy_home
+from tests.cluster.service import Head, free_port, write_project
+
+SHORT = {"env": "CartPole-v1", "stop": {"steps": 3000}}
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """Makes URIs in a bucket on a local S3 server."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "test")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Running on" in line for line in server.stderr)
+            subprocess.Popen(["cat"], stdin=server.stderr, stdout=subprocess.DEVNULL)
+            options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_bucket_creation=true"
+            yield lambda path: f"s3://bucket/{path}?{options}"
+        finally:
+            server.terminate()
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def test_storage_holds_the_run_and_sheds_its_old_checkpoints(train, tmp_path):
+    run = train(**SHORT, storage=str(tmp_path / "nfs"))
+    rl_cluster.resume(run, progress=False, **{"stop.steps": 6000})
+    assert contents(tmp_path / "nfs" / run.path.name) == contents(run.path)
+    with pytest.raises(JobError, match="already holds a run"):
+        train(**SHORT, storage=str(tmp_path / "nfs"), out=tmp_path / "other" / run.path.name)
+
+
+def test_a_run_comes_back_from_s3(train, tmp_path, s3):
+    run = train(**SHORT, storage=s3("runs"))
+    copy_home(Stored(s3(f"runs/{run.path.name}")), tmp_path / "home")
+    assert contents(tmp_path / "home") == contents(run.path)
+
+
+@pytest.mark.slow
+def test_a_new_head_continues_a_job_from_s3(tmp_path, s3):
+    with Head(tmp_path / "first") as head:
+        name = head("submit", write_project(tmp_path / "project"), f"storage={s3('runs')}")
+        assert head.until(name)["status"] == "SUCCEEDED"
+    with Head(tmp_path / "second") as head:
+        assert head("submit", "--resume", s3(f"runs/{name}"), "stop.steps=6000") == name
+        assert head.until(name)["status"] == "SUCCEEDED", head("logs", name)
+        head("fetch", s3(f"runs/{name}"), "--out", tmp_path / "fetched")
+    result = rl_cluster.evaluate(tmp_path / "fetched", 1)
+    assert result["steps"] >= 6000 and result["mean_return"] == 7
+
+
+def test_fetching_replaces_only_an_untouched_copy(train, tmp_path):
+    source, out = Stored(str(train(**SHORT).path)), tmp_path / "copy"
+    copy_home(source, out)
+    copy_home(source, out)
+    rl_cluster.resume(out, progress=False, **{"stop.steps": 6000})
+    before = contents(out)
+    with pytest.raises(JobError, match="would overwrite"):
+        copy_home(source, out)
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"), [("relative/folder", "absolute path"), ("s3://key:secret@bucket/runs", "password")]
+)
+def test_a_wrong_uri_is_refused(train, uri, message):
+    with pytest.raises(JobError, match=message):
+        train(**SHORT, storage=uri)
