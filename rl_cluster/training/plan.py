@@ -44,14 +44,14 @@ class Plan:
             return job.envs_per_worker
         # The total stays the same as workers are added, and so does the experience behind an update.
         total = preset.envs if preset.steps else job.episodes
-        share = total if "population" in preset.settings else math.ceil(total / job.worker_range[1])
+        share = total if "population" in preset.settings else math.ceil(total / job.worker_range[0])
         return min(share, self.most_envs)
 
     def episodes_of(self, worker: int) -> int:
         """How many whole episodes this worker brings to an update."""
         if self.job.preset.steps:
             return self.envs_per_worker
-        return max(1, len(range(worker, self.job.episodes, self.job.worker_range[1])))
+        return max(1, len(range(worker, self.job.episodes, self.job.worker_range[0])))
 
     @property
     def rollout_steps(self) -> int:
