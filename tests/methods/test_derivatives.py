@@ -1,0 +1,115 @@
+"""From the loss to the weights: the whole chain of written-out derivatives, against autograd."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
+
+from rl_cluster.agent.network import Network
+from rl_cluster.methods.batch_rules import fisher_product
+from tests.methods.probes import ACTIONS, Match, learner_and_rollout
+
+dense_jobs = st.fixed_dictionaries(
+    {
+        "seed": st.integers(0, 1000),
+        "env_kwargs.sees": st.sampled_from(["box", "dict"]),
+        "env_kwargs.does": st.sampled_from(list(ACTIONS)),
+        "network.hidden": st.lists(st.integers(1, 6), min_size=1, max_size=3),
+        "network.activation": st.sampled_from(["tanh", "relu"]),
+        "network.shared": st.booleans(),
+    }
+) | st.sampled_from([{"env_kwargs.sees": "discrete", "network.kind": "table"}, {"network.hidden": []}])
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    np.testing.assert_allclose(found, expected, atol=tolerance * (np.abs(np.asarray(expected)).max() + 1e-2))
+
+
+def in_torch(network, weights, batch):
+    """The distribution of each action column, and the values, as functions of a tensor of weights."""
+    outputs = []
+    for tower, place in zip(network.towers, (network.actor, network.critic), strict=False):
+        values = torch.tensor(batch.features["vector"]).double()
+        for depth, (matrix, bias) in enumerate(tower.shape.views(weights[place])):
+            inputs = getattr(torch, network.architecture.activation)(values) if depth else values
+            values = torch.nn.functional.linear(inputs, matrix.T, bias)
+        outputs.append(values)
+    codec, split = network.actions, network.actions.groups * network.actions.options
+    logits = outputs[0][:, :split].view(len(batch.actions), codec.groups, codec.options)
+    columns = [Categorical(logits=logits[:, group, exists]) for group, exists in enumerate(codec.exists)]
+    columns += [Normal(outputs[0][:, split + i], log_std.exp()) for i, log_std in enumerate(weights[network.spreads])]
+    return columns, outputs[-1][:, -1]
+
+
+@given(dense_jobs)
+def test_the_gradient_of_the_whole_loss(job):
+    loss_settings = {"algorithm": "ppo", "entropy_weight": 0.3, "value_weight": 0.7, "clip": 0.1}
+    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, **loss_settings, **job)
+    network, (batch, _) = learner.network, learner.estimate(rollout)
+    network.move(learner.rng.normal(0, 0.05, network.size))  # So that some ratios are clipped.
+    found = learner.gradient(batch, network.forward(batch.features, track=True))
+
+    weights = torch.tensor(network.weights).double().requires_grad_()
+    columns, values = in_torch(network, weights, batch)
+    actions, old, advantages, targets = map(torch.tensor, (batch.actions, *batch[-3:]))
+    ratio = (sum(part.log_prob(column) for part, column in zip(columns, actions.T, strict=True)) - old).exp()
+    gain = torch.min(ratio * advantages, ratio.clamp(0.9, 1.1) * advantages)
+    loss = (-gain - 0.3 * sum(part.entropy() for part in columns) + 0.7 * (values - targets) ** 2).mean()
+    assert_close(found, torch.autograd.grad(loss, weights)[0])
+
+
+@given(dense_jobs)
+def test_the_fisher_product_is_the_curvature_of_the_kl(job):
+    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
+    network, (batch, outputs) = learner.network, learner.estimate(rollout)
+    start, direction = torch.tensor(network.weights).double(), np.zeros(network.size, np.float32)
+    direction[network.actor] = learner.rng.normal(size=network.actor.stop)
+
+    def kl(weights):
+        old, new = (in_torch(network, point, batch)[0] for point in (start, weights))
+        return sum(map(torch.distributions.kl_divergence, old, new)).mean()
+
+    expected = torch.autograd.functional.vhp(kl, start, torch.tensor(direction).double())[1]
+    assert_close(fisher_product(learner, batch, outputs, direction[network.actor]), expected[network.actor])
+
+
+@settings(max_examples=15)
+@given(dense_jobs)
+def test_the_torch_tower_agrees_with_the_dense_one(job):
+    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
+    direction, results = learner.rng.standard_normal(learner.network.actor.stop, np.float32), []
+    twin = Network(learner.network.architecture, use_torch=True)
+    twin.load(learner.network.weights)
+    for learner.network in (learner.network, twin):
+        batch, outputs = learner.estimate(rollout)
+        results.append([batch.log_probs, learner.gradient(batch, outputs), learner.network.tangent(direction)])
+    for dense, autograd in zip(*results, strict=True):
+        assert_close(dense, autograd)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize(("sees", "kind"), [("box", "lstm"), ("image", "cnn"), ("image", "lstm")])
+def test_trunks_gradients_and_tangents_match_finite_differences(sees, kind, shared):
+    network = {"kind": kind, "shared": shared, "hidden": [8], "activation": "tanh"}
+    learner, rollout = learner_and_rollout(
+        env=Match, env_kwargs={"sees": sees, "does": "box"}, algorithm="a2c", envs_per_worker=3, network=network
+    )
+    network, (batch, outputs) = learner.network, learner.estimate(rollout)
+    gradient, start = learner.gradient(batch, outputs), network.weights.copy()
+    # Near the gradient, where the slope stands well above rounding, but not on it, so that every part counts.
+    direction = gradient + gradient.std() * learner.rng.standard_normal(network.size, np.float32)
+    direction /= np.linalg.norm(direction)
+    tangent = network.tangent(direction[network.actor])[:, 0]
+
+    def measure(step):
+        network.load(start + step * direction)
+        moved = network.forward(batch.features, batch.memory)
+        return np.r_[
+            learner.policy_loss(batch, moved)[0] + learner.value_loss(batch, moved.values)[0], moved.policy.means[:, 0]
+        ]
+
+    slopes = (measure(1e-3) - measure(-1e-3)) / 2e-3
+    assert slopes[0] == pytest.approx(gradient @ direction, rel=0.02)
+    assert_close(slopes[1:], tangent, 0.05)

@@ -1,0 +1,206 @@
+"""Every preset learns, on every space and network that suits it, and reads every setting that it accepts."""
+
+from typing import Literal, get_args, get_origin
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import rl_cluster
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job
+from rl_cluster.job_file import load_job, make_job, plain
+from rl_cluster.presets import METHOD_KEYS, PRESETS
+from rl_cluster.runs.checkpoints import load_checkpoint
+from tests.methods.probes import OURS, Match, prepared, server_after
+
+MATCH = "tests.methods.probes:Match"
+
+
+def weights_of(run):
+    return load_checkpoint(run.path).snapshot.weights
+
+
+def score(run, **options):
+    return rl_cluster.evaluate(run, 20, **options)["mean_return"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        pytest.param(name, settings, id=f"{name} {label}")
+        for name in OURS
+        for label, settings in {
+            "discrete": {},
+            "continuous": {"env_kwargs": {"does": "box", "sees": "dict"}},
+            "table": {"env_kwargs": {"sees": "discrete"}, "network": {"kind": "table"}},
+        }.items()
+        if (name, label) != ("q-learning", "continuous")
+    ],
+)
+def test_it_learns_on_its_defaults_and_resumes(train, algorithm, settings):
+    run = train(env=MATCH, algorithm=algorithm, stop={"steps": 3000}, **settings)
+    first = run.summary
+    for steps in (7000, 20_000, 60_000):
+        rl_cluster.resume(run, progress=False, stop={"steps": steps})
+        if score(run) == 4:
+            break
+    assert score(run) == 4
+    assert run.summary["updates"] > first["updates"]
+
+
+NETWORKS = {
+    "shared": {"network": {"shared": True}},
+    "mixed": {"env_kwargs": {"does": "mixed", "sees": "dict"}},
+    "masked": {"env_kwargs": {"masked": True}},
+    "cnn": {"env_kwargs": {"sees": "image"}},
+    "lstm": {"network": {"kind": "lstm", "lstm_size": 2}},
+}
+CAN_SHARE = ("a2c", "a3c", "ppo", "a3c-ppo")
+SENSELESS = {("q-learning", "mixed"), ("actor-critic", "lstm"), ("nelder-mead", "cnn")}
+SENSELESS |= {(name, "shared") for name in OURS if name not in CAN_SHARE}
+
+
+def small(algorithm):
+    return {"envs_per_worker": 4} | ({"rollout_steps": 6} if "rollout_steps" in PRESETS[algorithm].settings else {})
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("algorithm", OURS)
+def test_it_trains_each_network_or_refuses_it(algorithm, network):
+    settings = {"env": Match, "algorithm": algorithm, "interleave": 2} | small(algorithm) | NETWORKS[network]
+    if (algorithm, network) in SENSELESS:
+        with pytest.raises(JobError, match=r"network|discrete"):
+            prepared(**settings)
+        return
+    server = server_after(3, **settings)
+    assert server.progress.counts["gradients_dropped"] == 0
+    assert (server.updater.state.get("candidates", server.weights) != prepared(**settings).snapshot.weights).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", OURS)
+def test_its_export_acts_as_the_policy_does(train, tmp_path, algorithm):
+    run = train(env=MATCH, algorithm=algorithm, stop={"steps": 3000})
+    rl_cluster.export(run, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    seen = np.random.default_rng(0).uniform(3, 7, (20, 2)).astype(np.float32)
+    actions = session.run(None, {session.get_inputs()[0].name: seen})[0]
+    np.testing.assert_array_equal(actions, rl_cluster.load_policy(run).act(seen))
+
+
+# A gradient, a change in weights, a batch of steps, a batch of episodes and scores: the rest are slow.
+ON_RAY = [
+    pytest.param(name, marks=[] if name in ("a2c", "a3c-ppo", "trpo", "reinforce", "genetic") else pytest.mark.slow)
+    for name in OURS
+]
+
+
+@pytest.mark.parametrize("algorithm", ON_RAY)
+def test_on_ray_it_learns_and_resumes_and_if_synchronous_gives_the_same_weights(ray_here, train, algorithm):
+    settings = {"env": MATCH, "algorithm": algorithm, "stop": {"steps": 5000}}
+    run = train(workers=2, **settings)
+    if not PRESETS[algorithm].asynchronous:
+        np.testing.assert_array_equal(weights_of(run), weights_of(train(interleave=2, **settings)))
+    rl_cluster.resume(run, progress=False, stop={"steps": 20_000})
+    assert score(run) == 4
+    assert run.metrics[-1]["workers"] == 2
+
+
+class Rich(Match):
+    """Rewards large enough to clip, and varied enough that candidates do not tie."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, 3 * reward + self.np_random.random(), *rest
+
+
+def other_values(key, value):
+    kind = Job.model_fields[key].annotation
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    special = {
+        "rollout_steps": ["episode", 3],
+        "clip_rewards": [True],
+        "critic_learning_rate": [0.02],
+        "pushes_per_update": [3],
+        "max_staleness": [0],
+        "minibatch_size": [8],
+        "max_grad_norm": [1e-9],
+        "clip": [1e-3],
+        "cg_iterations": [1],
+        "lbfgs_iterations": [1],
+        "epsilon": [1],
+        "exploration_steps": [10],
+        "target_period": [1],
+        "temperature": [100],
+    }
+    if key in special or choices:
+        return [other for other in special.get(key, choices) if other != value]
+    return [not value] if isinstance(value, bool) else [value // 2 if isinstance(value, int) else value / 2 or 0.1]
+
+
+VARIANTS = [{"algorithm": name} for name in OURS] + [
+    {"algorithm": "reinforce", "baseline": "critic"},
+    {"algorithm": "q-learning", "exploration": "softmax"},
+    {"algorithm": "q-learning", "exploration": "greedy"},
+    *({"algorithm": name, "critic_fit": "lbfgs"} for name in ("vpg", "ppo", "trpo")),
+]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: " ".join(variant.values()))
+def test_each_setting_changes_the_training_or_is_refused(variant):
+    base = {"env": Rich, "workers": 0, "interleave": 2, "network": {"hidden": [4]}, "stop": {"steps": 10**4}}
+    base |= small(variant["algorithm"]) | variant
+    job = load_job(None, base)
+
+    def outcome(**change):
+        server = server_after(6 if job.preset.asynchronous else 2, **base | change)
+        return np.append(server.weights, server.updater.state.get("candidates", [])).tobytes(), server.progress.steps
+
+    accepted, unchanged = METHOD_KEYS & job.settings().keys(), outcome()
+    for key in sorted(METHOD_KEYS - accepted):
+        with pytest.raises(JobError, match=f"{key}: .*ignore"):
+            load_job(None, base | {key: getattr(job, key)})
+    for key in sorted(accepted):
+        for value in other_values(key, getattr(job, key)):
+            if (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
+                assert outcome(**{key: value}) != unchanged, f"{key}: {value} changed nothing"
+
+
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS, *({"algorithm": name} for name in PRESETS if name not in OURS)], ids=str
+)
+def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
+    job = load_job(None, {"env": "CartPole-v1"} | variant)
+    assert plain(make_job(plain(job))) == plain(job)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"algorithm": "ppo2"}, "did you mean ppo"),
+        ({"algorithm": "a3c", "clip": 0.2}, "a3c would ignore it; it is a setting of ppo"),
+        ({"algorithm": "reinforce", "episodes": 1}, "episodes must be 2 or more"),
+        ({"algorithm": "reinforce", "baseline": "mean", "normalize_advantages": True}, "cancels a constant"),
+        ({"algorithm": "vpg", "critic_targets": "lambda"}, "has no gae_lambda"),
+        ({"algorithm": "trpo", "critic_learning_rate": "auto"}, "give a number"),
+        ({"objective": "average-reward", "rollout_steps": "episode"}, "cannot use whole episodes"),
+        ({"objective": "average-value", "gamma": 1}, "gamma must be below 1"),
+        ({"objective": "average-reward", "stop": {"return": 1}}, "use stop.reward_per_step"),
+        ({"objective": "average-reward", "clip_rewards": True}, "change the very average"),
+        ({"algorithm": "ppo", "critic_fit": "lbfgs", "network": {"shared": True}}, "steps of its own"),
+        ({"algorithm": "genetic", "network": {"activation": "relu"}}, "no hidden layer"),
+        ({"algorithm": "genetic", "env": "Pendulum-v1", "network": {"log_std": 0}}, "samples no continuous"),
+        ({"network": {"log_std": 0}}, "samples no continuous"),
+        ({"algorithm": "nelder-mead", "network": {"kind": "mlp"}}, "can search 256 weights"),
+        ({"algorithm": "q-learning", "env": "Pendulum-v1"}, "needs one discrete choice"),
+        ({"network": {"kind": "table"}}, "needs a Discrete observation"),
+        ({"algorithm": "rllib-ppo"}, "cannot run with workers: 0"),
+        ({"algorithm": "rllib-ppo", "workers": 1, "network": {"kind": "lstm"}}, "cannot run with images, an LSTM"),
+        ({"algorithm": "rllib-appo", "workers": 1, "env": "Taxi-v3"}, "cannot run with action masks"),
+        ({"algorithm": "rllib-impala", "workers": 1, "epochs": 2}, "rllib-impala would ignore it"),
+    ],
+)
+def test_a_senseless_job_is_refused_with_the_reason(settings, reason):
+    with pytest.raises(JobError, match=reason):
+        prepared(**{"env": "CartPole-v1"} | settings)
