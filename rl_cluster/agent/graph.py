@@ -25,7 +25,8 @@ class PolicyGraph(nn.Module):
         if source == "observation":
             leaves = [leaf for leaf in leaves_of(self.observations.space, "observation") if leaf.path[0] == MASK]
             self.masks = {self.port(leaf): (leaf.shape, leaf.space.dtype) for leaf in leaves}
-        self.input_names = [*map(self.port, self.observations.leaves), *self.masks, *["state"] * recurrent]
+        seen = [self.port(leaf) for leaf in self.observations.leaves]
+        self.input_names = seen + [name for name in self.masks if name not in seen] + ["state"] * recurrent
         self.output_names = [self.port(leaf, "action") for leaf, _ in self.actions.columns] + ["next_state"] * recurrent
 
     @staticmethod

@@ -126,7 +126,7 @@ class _Recorder:
         return Rollout(
             dict(zip(features, seen, strict=True)),
             actions,
-            np.where(real, rewards, 0),
+            rewards,
             terminated,
             truncated,
             real,
@@ -181,10 +181,8 @@ class Collector:
             started = perf_counter()
             step = self.batch.step(actions, active)
             self.environment_seconds += perf_counter() - started
-            self._totals += np.where(step.real, step.rewards, 0)
+            self._totals += step.rewards
             self._lengths += step.real
-            if not np.abs(self._totals).max() < LARGEST_REWARD:
-                raise NonFinite("the reward is not finite")
             if record:
                 recorder.add(self._features, actions, step, outputs.state if recurrent else self._state)
             self._features = step.features
@@ -197,6 +195,7 @@ class Collector:
                 if not active.any():
                     break
         watch.in_environment = False
+        _check_finite(np.abs(self._totals).max())
         self._must_reset = whole and (bool(active.any()) or not self.batch.can_pause)
         if not record:
             for row in active.nonzero()[0].tolist():
@@ -210,5 +209,13 @@ class Collector:
         return recorder.finish(self._features, self._state)
 
     def _end_episode(self, row: int, info: dict[str, float]) -> None:
-        self.episodes.append(Episode(float(self._totals[row]), int(self._lengths[row]), info))
+        total = self._totals.item(row)
+        _check_finite(total)
+        self.episodes.append(Episode(total, self._lengths.item(row), info))
         self._totals[row] = self._lengths[row] = 0
+
+
+def _check_finite(total: float) -> None:
+    """A bad reward stays in its episode's total, so a look at each end of an episode or a rollout finds it."""
+    if not abs(total) < LARGEST_REWARD:
+        raise NonFinite("the reward is not finite")

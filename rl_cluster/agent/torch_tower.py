@@ -32,6 +32,11 @@ class TorchTower:
             # Always in evaluation mode: dropout or batch statistics would make the policy that
             # learns differ from the one that acted.
             self.trunk = Trunk(architecture, normaliser.codec, workdir).eval().to(device)
+        # Convolutions are much faster with channels last in memory. A user's module may count on the usual order.
+        self._memory_formats = {
+            name: torch.channels_last if layout == "chw" and not architecture.trunk else torch.contiguous_format
+            for name, layout in architecture.images.items()
+        }
         self.state_size = self.trunk.state_size
         self.shape = DenseShape([self.trunk.width, *architecture.hidden, outputs], architecture.bias)
         self.activation = getattr(torch, architecture.activation)
@@ -83,7 +88,8 @@ class TorchTower:
             VECTOR: standardised(features[VECTOR], self._tensor(shift[VECTOR]), self._tensor(scale[VECTOR]), bound)
         }
         for name in self.normaliser.codec.images:
-            inputs[name] = features[name].to(torch.float32, copy=True).sub_(float(shift[name])).mul_(float(scale[name]))
+            image = features[name].to(torch.float32, copy=True, memory_format=self._memory_formats[name])
+            inputs[name] = image.sub_(float(shift[name])).mul_(float(scale[name]))
         encoded, state = self.trunk(inputs, state, starts)
         return run_dense(self.layers, encoded, self.activation)[-1], state
 

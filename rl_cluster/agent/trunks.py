@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_cluster.agent.architecture import Architecture
-from rl_cluster.envs.loading import resolve, users_code
+from rl_cluster.envs.loading import check_arguments, resolve, users_code
 from rl_cluster.envs.observations import VECTOR, ObservationCodec
 from rl_cluster.envs.spaces import assemble
 from rl_cluster.errors import JobError
@@ -56,7 +56,9 @@ class UserEncoder(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, workdir: str) -> None:
         super().__init__()
         self.codec = codec
-        self.module = resolve(architecture.trunk, workdir)(codec.space, **architecture.trunk_kwargs)
+        make = resolve(architecture.trunk, workdir)
+        check_arguments("network.trunk_kwargs", make, codec.space, **architecture.trunk_kwargs)
+        self.module = make(codec.space, **architecture.trunk_kwargs)
         if not isinstance(self.module, nn.Module):
             raise JobError(f"network.trunk should make a torch.nn.Module, not a {type(self.module).__name__}")
 

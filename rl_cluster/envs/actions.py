@@ -42,6 +42,7 @@ class ActionCodec:
         choices = [leaf for leaf in self.leaves if _is_choice(leaf)]
         numbers = [leaf for leaf in self.leaves if not _is_choice(leaf)]
         self.firsts = {leaf.path: leaf.choices()[0] for leaf in choices}
+        self._start = int(space.start) if type(space) is spaces.Discrete else 0
         self.ranges = {leaf.path: NumberRange(leaf.space) for leaf in numbers}
         ends = np.cumsum([leaf.size for leaf in choices + numbers])
         self.columns = [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(choices + numbers, ends, strict=True)]
@@ -56,13 +57,12 @@ class ActionCodec:
         self.padded = not self.exists.all()
         self.mask_size = int(counts.sum())
 
-    def legal(self, masks: Any) -> np.ndarray:
+    def legal(self, masks: list[np.ndarray] | np.ndarray) -> np.ndarray:
         """From a row of flags per observation, one choice after another, to [rows, groups, options]."""
-        flags = np.asarray(masks).reshape(len(masks), -1) > 0
-        if flags.shape[1] != self.mask_size:
-            raise JobError(f"action_mask has {flags.shape[1]} entries, but {self.space} needs {self.mask_size}")
-        legal = np.zeros((len(flags), self.groups, self.options), bool)
-        legal[:, self.exists] = flags
+        if wrong := {len(mask) for mask in masks} - {self.mask_size}:
+            raise JobError(f"action_mask has {min(wrong)} entries, but {self.space} needs {self.mask_size}")
+        legal = np.zeros((len(masks), self.groups, self.options), bool)
+        legal[:, self.exists] = np.asarray(masks) > 0
         return legal
 
     def values(self, leaf: Leaf, rows: Any, constant: Callable[[Any], Any] = np.asarray) -> Any:
@@ -85,6 +85,9 @@ class ActionCodec:
 
     def each(self, rows: np.ndarray) -> list[Any]:
         """The actions one by one, as single environments take them."""
+        if type(self.space) is spaces.Discrete:
+            choices = rows[:, 0].astype(int)
+            return (choices + self._start if self._start else choices).tolist()
         parts = self.decode(rows)
         lists = {
             leaf.path: parts[leaf.path].tolist()
@@ -101,7 +104,9 @@ class ActionCodec:
 
 
 def flat_mask(mask: Any) -> np.ndarray:
-    """One environment's mask as one row. Gymnasium gives a tuple of masks for several choices."""
-    if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
-        return np.concatenate([flat_mask(part) for part in mask])
+    """One environment's mask as one row. Gymnasium nests masks as it does actions, with None for a Box."""
+    if isinstance(mask, dict):
+        mask = [mask[key] for key in sorted(mask, key=str)]
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask if part is not None])
     return np.array(mask).ravel()

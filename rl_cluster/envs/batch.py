@@ -35,7 +35,7 @@ class Watch:
 
 class Step(NamedTuple):
     features: Features  # What each environment shows next: after an episode's end, the new episode's start.
-    rewards: np.ndarray
+    rewards: np.ndarray  # 0 where the step is not `real`.
     terminated: np.ndarray
     truncated: np.ndarray
     real: np.ndarray  # False where the environment was paused, or spent the step on a reset.
@@ -108,6 +108,8 @@ class PlainBatch(EnvBatch):
         super().__init__(*arguments)
         self._parts = self.observations.buffers(self.size)
         self._masks = [np.ones(self.actions.mask_size)] * self.size
+        # An observation that is one array needs no taking apart.
+        self._whole: Any = None if self.mask_source else self._parts.get("observation")
         self.envs: list[Any] = []
         with contextlib.ExitStack() as opened:
             for row in range(self.size):
@@ -128,24 +130,29 @@ class PlainBatch(EnvBatch):
         return self.features(self._parts, self._masks)
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
-        rewards = np.zeros(self.size)
-        terminated, truncated = np.zeros((2, self.size), bool)
+        rewards, terminated, truncated = np.zeros(self.size), np.zeros(self.size, bool), np.zeros(self.size, bool)
         infos, last_rows = {}, []
-        each, tick = self.actions.each(actions), self.watch.tick
+        # The loop runs for every step of every environment, so it calls as little as it can.
+        each, envs, watch, whole, array = self.actions.each(actions), self.envs, self.watch, self._whole, np.ndarray
+        shape = None if whole is None else whole.shape[1:]
         for row in active.nonzero()[0].tolist():
-            tick()
-            env = self.envs[row]
-            observation, reward, over, cut, info = env.step(each[row])
-            rewards[row] = reward.item() if type(reward) is np.ndarray else reward
+            watch.calls += 1
+            if watch.halted:
+                raise Halted
+            observation, reward, over, cut, info = envs[row].step(each[row])
+            rewards[row] = reward.item() if type(reward) is array else reward
             if over or cut:
-                infos[row] = info_numbers(info)
+                infos[row] = info_numbers(info) if info else {}
                 if over:
                     terminated[row] = True
                 else:
                     truncated[row] = True
                     last_rows.append(self._last_features(row, observation, info))
-                observation, info = env.reset()
-            self._see(row, observation, info)
+                observation, info = envs[row].reset()
+            if type(observation) is array and observation.shape == shape:
+                whole[row] = observation
+            else:
+                self._see(row, observation, info)
         last = {name: np.concatenate([row[name] for row in last_rows]) for name in last_rows[0]} if last_rows else None
         return Step(self.features(self._parts, self._masks), rewards, terminated, truncated, active, last, infos)
 

@@ -1,7 +1,6 @@
 """From the names in a job to live environments."""
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib
 import importlib.util
@@ -117,11 +116,11 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
     except gymnasium.error.Error as error:
         raise JobError(f"env: {error}") from None
     # A class from a user's file cannot be sent by name; each worker imports the file for itself.
-    return dataclasses.replace(spec, entry_point=None, vector_entry_point=None) if source else spec
+    return gymnasium.envs.registration.EnvSpec(spec.id) if source else spec
 
 
 def registered(job: Job, spec: Any) -> Any:
-    """The spec from `find_spec`, with the entry points that could not travel."""
+    """The spec from `find_spec`, with all that could not travel."""
     source = str(job.env).rpartition(":")[0]
     if not source:
         return spec
@@ -136,11 +135,16 @@ def _arguments(creator: Any, given: dict[str, Any], index: int, render_mode: str
         with contextlib.suppress(TypeError):  # An environment without the argument may render all the same.
             signature.bind_partial(render_mode=render_mode)
             arguments["render_mode"] = render_mode
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise JobError(f"env_kwargs do not fit {getattr(creator, '__name__', 'the environment')}: {error}") from None
+    check_arguments("env_kwargs", creator, **arguments)
     return arguments
+
+
+def check_arguments(key: str, creator: Any, /, *arguments: Any, **kwargs: Any) -> None:
+    """A misspelt argument is a fault of the job, not of the user's code."""
+    try:
+        inspect.signature(creator).bind(*arguments, **kwargs)
+    except TypeError as error:
+        raise JobError(f"{key} do not fit {getattr(creator, '__name__', creator)}: {error}") from None
 
 
 def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) -> Any:
@@ -152,13 +156,23 @@ def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) ->
         env = creator(**_arguments(creator, kwargs, index, render_mode))
     else:
         spec = registered(job, spec)
-        kwargs = _arguments(entry_point(spec, spec.entry_point), spec.kwargs | kwargs, index, render_mode)
+        creator = entry_point(spec, spec.entry_point)
+        if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
+            raise JobError(OLD_GYM)
+        kwargs = _arguments(creator, spec.kwargs | kwargs, index, render_mode)
         env = gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     if not isinstance(env, gymnasium.Env):
         old = hasattr(env, "step") and hasattr(env, "reset")
         raise JobError(OLD_GYM if old else f"env: expected a gymnasium.Env, got {type(env).__name__}")
-    for wrapper in job.wrappers:
-        env = resolve(wrapper.name, job.workdir)(env, **wrapper.kwargs)
+    with contextlib.ExitStack() as unwrapped:
+        unwrapped.callback(env.close)
+        for wrapper in job.wrappers:
+            wrap = resolve(wrapper.name, job.workdir)
+            check_arguments("a wrapper's kwargs", wrap, env, **wrapper.kwargs)
+            env = wrap(env, **wrapper.kwargs)
+            if not isinstance(env, gymnasium.Env):
+                raise JobError(f"wrappers: {wrapper.name} should return a gymnasium.Env, not {type(env).__name__}")
+        unwrapped.pop_all()
     return env
 
 

@@ -34,10 +34,9 @@ class ObservationCodec:
 
     def __init__(self, space: Any, images: dict[str, str], mask_source: str | None) -> None:
         self.space = space
-        in_observation = [(MASK,)] if mask_source == "observation" else []
-        self.leaves = [leaf for leaf in leaves_of(space, "observation") if leaf.path[:1] not in in_observation]
-        if not self.leaves:
-            raise JobError("the observation holds nothing but action_mask; add a key, even a constant one")
+        leaves = leaves_of(space, "observation")
+        # The mask is no input to the network, unless there is no other.
+        self.leaves = [leaf for leaf in leaves if mask_source != "observation" or leaf.path[0] != MASK] or leaves
         self.images = {leaf.name: (leaf, images[leaf.name]) for leaf in self.leaves if leaf.name in images}
         # Box numbers come first, because only they are normalised.
         others = sorted(
@@ -75,7 +74,20 @@ class ObservationCodec:
 
     def encode(self, parts: Features) -> Features:
         """From an array for each leaf to new arrays for the network."""
+        features = {VECTOR: (vector := self._vector(parts))}
+        for name, (leaf, _) in self.images.items():
+            features[name] = np.array(parts[name], self._dtype(leaf))
+            if features[name].dtype != np.uint8 and not np.isfinite(features[name]).all():
+                raise NonFinite(f"{name} is not finite")
+        if np.count_nonzero(np.isfinite(vector)) < vector.size:  # Quicker than all().
+            bad = next(leaf for leaf, columns in self.columns if not np.isfinite(vector[:, columns]).all())
+            raise NonFinite(f"{bad.name} is not finite")
+        return features
+
+    def _vector(self, parts: Features) -> np.ndarray:
         count = len(parts[self.leaves[0].name])
+        if len(self.columns) == 1 and not self.one_hot:
+            return parts[self.columns[0][0].name].astype(np.float32, "C").reshape(count, self.width)
         vector = np.zeros((count, self.width), np.float32)
         for leaf, columns in self.columns:
             values = parts[leaf.name].reshape(count, leaf.size)
@@ -83,15 +95,7 @@ class ObservationCodec:
                 vector[np.arange(count)[:, None], columns.start + self._hot_columns(leaf, values)] = 1
             else:
                 vector[:, columns] = values
-        features = {VECTOR: vector}
-        for name, (leaf, _) in self.images.items():
-            features[name] = np.array(parts[name], self._dtype(leaf))
-            if features[name].dtype != np.uint8 and not np.isfinite(features[name]).all():
-                raise NonFinite(f"{name} is not finite")
-        if not np.isfinite(vector).all():
-            bad = next(leaf for leaf, columns in self.columns if not np.isfinite(vector[:, columns]).all())
-            raise NonFinite(f"{bad.name} is not finite")
-        return features
+        return vector
 
     def _hot_columns(self, leaf: Leaf, values: np.ndarray) -> np.ndarray:
         first, counts = self.one_hot[leaf.name]

@@ -71,6 +71,8 @@ def leaves_of(space: Any, root: str) -> list[Leaf]:
             raise JobError(f"{spelled(root, path)} nests deeper than {MAX_DEPTH} levels")
         if (children := _children(space)) is not None:
             for key, child in children:
+                if not isinstance(key, str | int):
+                    raise JobError(f"{spelled(root, path)} has the key {key!r}; keys should be text or integers")
                 yield from walk(child, (*path, key))
         elif isinstance(space, LEAF_TYPES):
             shape = tuple(map(int, space.shape or ()))
@@ -103,9 +105,9 @@ def describe(space: Any) -> dict[str, Any]:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
         return {"type": kind, "parts": [[key, describe(child)] for key, child in children]}
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "n": list(map(int, space.shape))}
+        return {"type": "MultiBinary", "n": np.array(space.shape).squeeze().tolist()}
     if isinstance(space, spaces.MultiDiscrete):
         counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         return {"type": "MultiDiscrete", **counts, "dtype": str(space.dtype)}

@@ -13,7 +13,7 @@ from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, find_spec, make_env, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
-from rl_cluster.envs.spaces import leaves_of
+from rl_cluster.envs.spaces import describe, leaves_of, rebuild
 from rl_cluster.envs.vector import Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
@@ -57,7 +57,7 @@ def _as_native(job: Job, plain: Task) -> Task:
         raise Unfit("native", "ale-py's vector environment preprocesses the game, as backend: ale")
     task = _try_vector(job, "native", plain.spec)
     for name in ("observation_space", "action_space"):
-        if getattr(task, name) != getattr(plain, name):
+        if describe(getattr(task, name)) != describe(getattr(plain, name)):
             raise Unfit("native", f"its {name} is {getattr(task, name)}, not {getattr(plain, name)}")
     return task
 
@@ -103,16 +103,27 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
                 raise JobError("action_mask is empty: the environment allows no action, yet the episode goes on")
             row[:, : actions.groups] = legal.argmax(-1)
         started = time.perf_counter()
-        result = env.step(actions.each(row)[0])
+        observation, reward, terminated, truncated, info = _step(env, actions.each(row)[0])
         step_seconds.append(time.perf_counter() - started)
-        if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
-            raise JobError(OLD_GYM)
-        observation, reward, terminated, truncated, info = result
         if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "fiub":
             raise JobError(f"the reward should be one number, but is {reward!r:.60}")
         if terminated or truncated:
             break
-    return Task(spec, "plain", env.observation_space, env.action_space, mask_source, start_seconds, min(step_seconds))
+    # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
+    observation_space, action_space = (rebuild(describe(space)) for space in (env.observation_space, env.action_space))
+    return Task(spec, "plain", observation_space, action_space, mask_source, start_seconds, min(step_seconds))
+
+
+def _step(env: Any, action: Any) -> Any:
+    try:
+        result = env.step(action)
+    except ValueError as error:
+        if "(expected 5, got 4)" in str(error):  # A wrapper has met the old form first.
+            raise JobError(OLD_GYM) from None
+        raise
+    if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
+        raise JobError(OLD_GYM)
+    return result
 
 
 def _holds_mask(space: Any) -> bool:

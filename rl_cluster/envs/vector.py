@@ -10,10 +10,10 @@ import gymnasium
 import numpy as np
 
 from rl_cluster.envs.batch import EnvBatch, Step, info_numbers
-from rl_cluster.envs.loading import INDEX_ARGUMENT, entry_point, registered
+from rl_cluster.envs.loading import INDEX_ARGUMENT, check_arguments, entry_point, registered
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, import_extra
-from rl_cluster.job import Job, suggestion
+from rl_cluster.job import Job
 
 BATCH_ARGUMENTS = {"num_envs", "batch_size", "autoreset_mode", "seed"}
 
@@ -44,9 +44,9 @@ def _threads(job: Job) -> dict[str, int]:
 def _built(backend: str, spec: Any, size: int, kwargs: dict[str, Any]) -> Any:
     creator = entry_point(spec, spec.vector_entry_point)
     try:
-        inspect.signature(creator).bind(num_envs=size, **kwargs)
-    except TypeError as error:
-        raise Unfit(backend, f"env_kwargs do not fit {getattr(creator, '__name__', spec.id)}: {error}") from None
+        check_arguments("env_kwargs", creator, num_envs=size, **kwargs)
+    except JobError as error:
+        raise Unfit(backend, str(error)) from None
     return creator(num_envs=size, **kwargs)
 
 
@@ -84,8 +84,8 @@ class Pool:
 
     def __init__(self, job: Job, spec: None, size: int, kwargs: dict[str, Any]) -> None:
         envpool = import_extra("envpool", "backend: envpool", "envpool")
-        if job.env not in (known := envpool.list_all_envs()):
-            raise Unfit("envpool", f"it has no task {job.env!r} ({suggestion(str(job.env), known):.80})")
+        if job.env not in envpool.list_all_envs():
+            raise Unfit("envpool", f"it has no task {job.env!r}; envpool.list_all_envs() names them")
         kwargs = _threads(job) | kwargs | {"num_envs": size}
         try:
             task = envpool.make_spec(job.env, **kwargs)
@@ -132,7 +132,7 @@ class VectorBatch(EnvBatch):
         parts, real = self._parts(observations), self._running & active
         ended = np.logical_or(over, cut)
         self._running = ~ended
-        rewards, ended = np.array(rewards, float), ended & real
+        rewards, ended = np.where(real, np.asarray(rewards, float), 0), ended & real
         if self._running.all():
             return Step(self.observations.encode(parts), rewards, ended, ended, real, None, {})
         # Nothing is learned from a terminal observation, so it need not be valid.

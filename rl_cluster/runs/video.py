@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.batch import read_mask
-from rl_cluster.envs.loading import make_env, users_code
+from rl_cluster.envs.loading import make_env, registered, users_code
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.errors import JobError, import_extra
 from rl_cluster.runs.evaluation import step_limit
@@ -49,7 +49,7 @@ def _open(plan: Plan) -> Any:
     """One environment that can render; under ale-py and EnvPool, a batch of one."""
     job, task = plan.job, plan.task
     if task.backend == "ale":
-        frameskip = (task.spec.kwargs | job.env_kwargs)["frameskip"]
+        frameskip = (registered(job, task.spec).kwargs | job.env_kwargs)["frameskip"]
         return AtariScreen(lambda **kwargs: make_vector(job, "ale", task.spec, 1, **kwargs), frameskip)
     if task.backend == "envpool":
         return make_vector(job, "envpool", None, 1, render_mode="rgb_array")
