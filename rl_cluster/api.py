@@ -11,17 +11,18 @@ from rl_cluster.cluster.teams import team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import Interrupted, JobError
 from rl_cluster.job import Job
-from rl_cluster.job_file import load_job
+from rl_cluster.job_file import load_job, read_settings
 from rl_cluster.runs.checkpoints import Checkpoint
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.evaluation import score_policy
-from rl_cluster.runs.folder import FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
+from rl_cluster.runs.folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
 from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import Prepared, already_reached, prepare, prepare_resume, reopen, stored_job
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.storage import mirrored
 from rl_cluster.runs.video import record_video
+from rl_cluster.sweeps.folder import is_sweep
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import LocalTeam, Team
 from rl_cluster.training.threads import compute_threads
@@ -72,13 +73,36 @@ def train_job(job: Job, out: Location | None, address: str | None, progress: boo
         return _drive(prepared, claim, address, progress)
 
 
+def tune(
+    job: Location | None = None,
+    *,
+    out: Location | None = None,
+    address: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Runs the job's `tune` section. The result's summary has the `ranking`, best first."""
+    return tune_job(job, settings, out, address, progress)
+
+
+def tune_job(
+    job: Location | None, overrides: dict[str, Any], out: Location | None, address: str | None, progress: bool
+) -> Run:
+    from rl_cluster.cluster.sweeping import run_sweep
+
+    folder = None if out is None else Path(out).absolute()
+    return Run(run_sweep(read_settings(job) if job else {}, overrides, folder, address, progress))
+
+
 def resume(path: Location, *, address: str | None = None, progress: bool = True, **settings: Any) -> Run:
-    """Continues a run, with those keys replaced."""
+    """Continues a run or a sweep, with those keys replaced."""
     return resume_run(path, settings, address, progress)
 
 
 def resume_run(path: Location, overrides: dict[str, Any], address: str | None, progress: bool) -> Run:
     folder = Path(path).absolute()
+    if is_sweep(folder):
+        return tune_job(folder / JOB, overrides, folder, address, progress)
     job = stored_job(folder, overrides)
     with contextlib.closing(FolderLock(folder)):
         prepared = prepare_resume(folder, job)

@@ -1,17 +1,16 @@
 """The commands. Heavy imports wait until a command runs, so that help and refusals are quick."""
 
-import contextlib
 import json
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from rl_cluster import __version__
-from rl_cluster.cli import service
+from rl_cluster.cli import service, sweeps
 from rl_cluster.cli.arguments import (
     Address,
     Folder,
@@ -21,8 +20,8 @@ from rl_cluster.cli.arguments import (
     job_from,
     overrides_from,
 )
-from rl_cluster.cli.results import describe_evaluation, describe_run, next_command
-from rl_cluster.errors import Interrupted, JobError, RunFailed
+from rl_cluster.cli.results import describe_evaluation, describe_run, working
+from rl_cluster.errors import JobError, RunFailed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,17 +37,6 @@ def options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Train reinforcement-learning agents by policy gradient, on Ray."""
-
-
-@contextlib.contextmanager
-def working() -> Any:
-    """Keeps standard output for results, whatever an environment prints, and tells of a stop by signal."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except Interrupted as stopped:
-        print(f"Stopped and saved. To go on:\n  {next_command('resume', stopped.path)}")
-        raise typer.Exit(128 + stopped.signal_number) from None
 
 
 @app.command()
@@ -70,7 +58,10 @@ def resume(folder: Folder, words: Overrides = None, address: Address = None) -> 
 
     with working():
         run = api.resume_run(folder, overrides, address, progress=True)
-    print(describe_run(run.path, run.summary))
+    if "ranking" in run.summary:
+        sweeps.print_sweep(run.path, run.summary)
+    else:
+        print(describe_run(run.path, run.summary))
 
 
 @app.command()
@@ -116,6 +107,8 @@ def export(
     print("\n".join(f"  {side[:-1]:6} {line}" for side, lines in ports.items() for line in lines))
 
 
+app.command()(sweeps.tune)
+app.command()(sweeps.report)
 service.register(app)
 
 

@@ -1,8 +1,14 @@
 """What the commands print when they are done."""
 
+import contextlib
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
+
+import typer
+
+from rl_cluster.errors import Interrupted
 
 
 def next_command(verb: str, path: Path, *more: str) -> str:
@@ -41,3 +47,14 @@ def describe_evaluation(result: dict[str, Any]) -> str:
     if result["cut_short"]:
         lines.append(f"{result['cut_short']} episodes had not ended at evaluation.max_steps ({result['step_limit']:,})")
     return "\n".join(lines + [f"info/{key} {value:.4g}" for key, value in result["info"].items()])
+
+
+@contextlib.contextmanager
+def working() -> Any:
+    """Keeps standard output for results, whatever an environment prints, and tells of a stop by signal."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Interrupted as stopped:
+        print(f"Stopped and saved. To go on:\n  {next_command('resume', stopped.path)}")
+        raise typer.Exit(128 + stopped.signal_number) from None

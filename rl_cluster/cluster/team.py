@@ -41,10 +41,11 @@ class Slot:
 
 
 class RayTeam:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, spares: dict[str, list[Any]] | None = None) -> None:
+        """Teams that follow one another can share `spares`: each leaves its actors there for the next."""
         if (lack := shortage(plan.job)) and not may_grow():
             raise JobError(lack)
-        self.plan = plan
+        self.plan, self._spares = plan, spares
         self.incidents: list[dict[str, Any]] = []
         self.server: Any = None
         self.slots: dict[int, Slot] = {}
@@ -63,7 +64,7 @@ class RayTeam:
             ray.kill(self.server)
         # The driver's node is the head, for a submitted job; and if that node goes, the run goes anyway.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self.server = RemoteServer.options(scheduling_strategy=here).remote()
+        self.server = self._spare("server") or RemoteServer.options(scheduling_strategy=here).remote()
         self._generation = snapshot.record["generation"]
         self.slots = self.slots or {index: self._new_slot() for index in range(most)}
         with contextlib.suppress(ServerLost):  # The next poll finds that out too, where the driver expects it.
@@ -73,14 +74,20 @@ class RayTeam:
         for index in self.slots:
             self._run(index)
 
+    def _spare(self, kind: str) -> Any:
+        return self._spares[kind].pop() if self._spares and self._spares[kind] else None
+
     def _new_slot(self) -> Slot:
         job = self.plan.job
-        actor = RemoteWorker.options(
-            num_cpus=job.cpus_per_worker,
-            num_gpus=job.gpus_per_worker,
-            # A trial's workers belong in the room that Tune has reserved for it.
-            scheduling_strategy=None if ray.util.get_current_placement_group() else "SPREAD",
-        ).remote()
+        actor = (
+            self._spare("worker")
+            or RemoteWorker.options(
+                num_cpus=job.cpus_per_worker,
+                num_gpus=job.gpus_per_worker,
+                # A trial's workers belong in the room that Tune has reserved for it.
+                scheduling_strategy=None if ray.util.get_current_placement_group() else "SPREAD",
+            ).remote()
+        )
         return Slot(actor, next(self._incarnations), actor.node.remote())
 
     def _run(self, index: int) -> None:
@@ -199,12 +206,16 @@ class RayTeam:
 
     def close(self) -> None:
         """Gives workers time to close their environments. Those that never got a place are not waited for."""
+        idle = []
         with contextlib.suppress(ray.exceptions.RayError):
             self._resolved()
-            if closing := [slot.actor.close.remote() for slot in self.slots.values() if slot.node]:
+            if closing := {slot.actor.close.remote(): slot.actor for slot in self.slots.values() if slot.node}:
                 seconds = CLOSE_SECONDS + 2 * self.plan.task.step_seconds
-                ray.wait(closing, num_returns=len(closing), timeout=seconds)
+                closed = ray.wait(list(closing), num_returns=len(closing), timeout=seconds)[0]
+                if self._spares is not None and len(ray.get(closed)) == len(closing):
+                    self._spares |= {"server": [self.server], "worker": list(closing.values())}
+                    idle = [self.server, *closing.values()]
         for actor in [self.server, *(slot.actor for slot in self.slots.values())]:
-            if actor:
+            if actor and actor not in idle:
                 ray.kill(actor)
         self.server, self.slots = None, {}

@@ -81,6 +81,12 @@ def load_checkpoint(run: Path, kind: str = "latest") -> Checkpoint:
     raise JobError(f"{run} is not a run folder: it has no checkpoint")
 
 
+def copy_checkpoint(source: Path, target: Path) -> None:
+    """Makes the latest checkpoint of one run the latest of another."""
+    checkpoint = load_checkpoint(source)
+    save_checkpoint(target, "latest", checkpoint.architecture, checkpoint.snapshot)
+
+
 def _read(path: Path) -> tuple[Architecture, Snapshot]:
     record: dict[str, Any] = json.loads((path / RECORD).read_bytes())
     if record["format"] != FORMAT:

@@ -80,7 +80,7 @@ class Driver:
             status = self.team.advance()
             self._record(status, final=False)
             if monotonic() - self._saved_at >= self.job.checkpoint_seconds and not status.stop_reason:
-                self._save(self.team.snapshot())
+                self.save()
                 self._server_losses = 0
         except ServerLost as lost:
             self._restart_server(lost)
@@ -138,6 +138,9 @@ class Driver:
         if tuple(candidate.record["best_score"]) >= tuple(self._best_record.get("best_score", ())):
             self._best_record = candidate.record = candidate.record | {"best_by": self._best_by}
             self._best = candidate
+
+    def save(self) -> None:
+        self._save(self.team.snapshot())
 
     def _save(self, snapshot: Snapshot) -> None:
         for kind, state in (("best", self._best), ("latest", snapshot)):

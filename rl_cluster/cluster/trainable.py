@@ -1,0 +1,187 @@
+"""One run as a Ray Tune trial."""
+
+import contextlib
+import fcntl
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+
+from rl_cluster.cluster.teams import team_for
+from rl_cluster.envs.loading import working_in
+from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.job import Job, WorkerRange
+from rl_cluster.job_file import load_job
+from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint, load_checkpoint
+from rl_cluster.runs.driver import Driver
+from rl_cluster.runs.evaluation import score_policy
+from rl_cluster.runs.folder import JOB, FolderLock
+from rl_cluster.runs.policies import policy_of
+from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
+from rl_cluster.training.messages import Status
+from rl_cluster.training.plan import MOST_ENVS
+from rl_cluster.training.team import LocalTeam
+from rl_cluster.training.threads import compute_threads
+
+# A driver and its server. They reserve no CPU, so this is what keeps too many of them off the head.
+DRIVER_BYTES = 300_000_000
+# Tune can stop a trial only between steps.
+LONGEST_STEP_SECONDS = 1.0
+HANDOVER_SECONDS = 30
+
+
+class Trainable(tune.Trainable):
+    """Its config holds job keys, nested or dotted, and perhaps `job`, the path of a job file.
+
+    Each result is a line of metrics.jsonl, with `score` and `run_folder`. The last has `evaluation_score` too.
+    """
+
+    shortest_step_seconds = 0.0
+    pause_steps: int | None = None
+
+    @classmethod
+    def job_of(cls, config: dict[str, Any]) -> Job:
+        with contextlib.chdir(os.environ.get("TUNE_ORIG_WORKING_DIR", ".")):  # Trials change directory.
+            return load_job(config.get("job"), {key: value for key, value in config.items() if key != "job"})
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """The workers may go anywhere. The driver stays on this node, so no shared disk is needed."""
+        job = cls.job_of(config)
+        if isinstance(job.workers, WorkerRange):
+            raise JobError("a trial's worker count is fixed, so workers cannot be a range")
+        worker = {"CPU": job.cpus_per_worker, "GPU": job.gpus_per_worker}
+        driver = {"memory": DRIVER_BYTES} | ({} if job.workers else worker)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        return tune.PlacementGroupFactory(
+            [driver, *[worker] * job.workers], bundle_label_selector=[here, *[{}] * job.workers]
+        )
+
+    @property
+    def run_folder(self) -> Path:
+        storage = self._storage
+        on_disk = storage and storage.storage_filesystem.type_name == "local"
+        return Path(storage.trial_fs_path if storage and on_disk else self.logdir, "run")
+
+    def setup(self, config: dict[str, Any]) -> None:
+        # Training starts at the first step, since Tune may load a checkpoint before that.
+        self._driver: Driver | None = None
+        self._held = contextlib.ExitStack()
+        self._spares: dict[str, list[Any]] = {}
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.cleanup()
+        return True
+
+    def _lock(self) -> None:
+        """When Tune moves a paused trial to another actor, the first may not have let go yet."""
+        deadline = time.monotonic() + HANDOVER_SECONDS
+        while True:
+            try:
+                self._held.callback(FolderLock(self.run_folder).close)
+                return
+            except JobError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    def _start(self) -> Driver:
+        job, path = self.job_of(self.config), self.run_folder
+        self._lock()
+        index = self._held.enter_context(_env_indices(self._trials_folder / ".env_index", job))
+        prepared = prepare_resume(path, job, index) if has_checkpoint(path) else prepare(job, index)
+        plan = prepared.plan
+        self._held.enter_context(working_in(job.workdir))
+        self._held.enter_context(compute_threads(job, plan.architecture.needs_torch))
+        team = LocalTeam(plan) if already_reached(prepared) else team_for(plan, self._spares)
+        self._driver = Driver(path, prepared, team)
+        self._report: dict[str, Any] = {}
+        self._driver.start()
+        return self._driver
+
+    @property
+    def _trials_folder(self) -> Path:
+        return self.run_folder.parents[1]
+
+    def step(self) -> dict[str, Any]:
+        try:
+            return self._step(self._driver or self._start())
+        except Exception as error:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                self._finish("failure", error)
+            self.cleanup()
+            raise
+
+    def _step(self, driver: Driver) -> dict[str, Any]:
+        began, notices, reason = time.monotonic(), [], None
+        while not reason:
+            if status := driver.step():
+                if status.failure:
+                    raise RunFailed(status.failure)
+                notices += status.notices
+                self._report = (status.reports or [self._report])[-1]
+                reason = status.stop_reason or ("steps" if status.steps >= (self.pause_steps or math.inf) else None)
+                if time.monotonic() - began >= (self.shortest_step_seconds if status.reports else LONGEST_STEP_SECONDS):
+                    break
+        assert status
+        result = {"return_mean": None} | self._report | {"steps": status.steps, "seconds": status.seconds}
+        if reason:
+            if not self._finish(reason):
+                raise RunFailed("the parameter server was lost as the trial ended")
+            result |= {key: driver.summary[key] for key in ("steps", "seconds", "return_mean", "reward_per_step")}
+            result |= {"done": True, "stop_reason": reason, "evaluation_score": _evaluate(driver)}
+            self.cleanup()
+        score = result.get("reward_per_step" if driver.job.continuing else "return_mean")
+        result["score"] = math.nan if score is None else score
+        return result | {"run_folder": str(driver.path), "notices": "\n".join(notices)}
+
+    def _finish(self, reason: str, failure: Exception | None = None) -> Status | None:
+        driver, self._driver = self._driver, None
+        return driver and driver.finish(reason, failure)
+
+    def cleanup(self) -> None:
+        with self._held:
+            self._finish("signal")
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """A checkpoint is a small run folder, which `load_policy` and `evaluate` can read."""
+        if self._driver:
+            self._driver.save()
+        copy_checkpoint(self.run_folder, Path(checkpoint_dir))
+        shutil.copy(self.run_folder / JOB, checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        self.cleanup()
+        with self._held:
+            self._lock()
+            copy_checkpoint(Path(checkpoint), self.run_folder)
+
+
+def _evaluate(driver: Driver) -> float | None:
+    """None if no episode has ended in training: it might never end here either."""
+    job = driver.job
+    if not (driver.summary["episodes"] or job.continuing):
+        return None
+    policy = policy_of(load_checkpoint(driver.path), job.workdir)
+    return score_policy(driver.plan, policy, job.evaluation.episodes, True, job.seed)["score"]
+
+
+@contextlib.contextmanager
+def _env_indices(file: Path, job: Job) -> Iterator[int]:
+    """The start of the lowest range of `env_index` that no live trial has: each locks those bytes of a file."""
+    each = MOST_ENVS if job.envs_per_worker == "auto" else job.envs_per_worker
+    with file.open("a") as locks:
+        for first in count(0, each):
+            try:
+                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, each * (job.worker_range[1] + 1), first)
+            except (BlockingIOError, PermissionError):
+                continue
+            yield first
+            return

@@ -1,0 +1,247 @@
+"""A job's `tune` section, checked: which jobs it stands for. docs/tuning.md explains each key."""
+
+import hashlib
+import json
+import math
+from itertools import product
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from rl_cluster.errors import JobError
+from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps, WorkerRange
+from rl_cluster.job_file import PYTHON_OBJECT, explain, make_job, plain, with_overrides
+from rl_cluster.presets import METHOD_KEYS
+
+MAX_TRIALS = 10_000
+MAX_ROUNDS = 1000
+DEFAULT_SAMPLES = 16
+REDUCTION = 3  # ASHA keeps a third, for three times the steps.
+# These leave what a trial has learned so far as it is, so they can change when a sweep goes on.
+ADJUSTABLE = {"tune", "stop", "evaluation", "workdir", "storage", "pip", "checkpoint_seconds", "step_timeout"}
+ADJUSTABLE |= {"cpus_per_worker", "gpus_per_worker"}
+# Returns compare only between jobs that agree on these.
+ENVIRONMENT = ("env", "env_kwargs", "wrappers", "backend")
+Values = dict[str, Any]
+Choices = Annotated[list[Any], Field(min_length=1)]
+
+
+class Range(Section):
+    uniform: tuple[Number, Number] | None = None
+    loguniform: tuple[Positive, Positive] | None = None
+    randint: tuple[Integer, Integer] | None = None
+    choice: Choices | None = None
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("should have one of uniform, loguniform, randint and choice")
+        if not self.choice and self.bounds[0] >= self.bounds[1]:
+            raise ValueError("should give the low end of its range first")
+        return self
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.uniform or self.loguniform or self.randint or (0, len(self.choice or ()))
+
+    def at(self, place: float) -> Any:
+        """The value at `place`, from 0 to 1. As in Ray Tune, randint leaves out its high end."""
+        low, high = self.bounds
+        value = low * (high / low) ** place if self.loguniform else low + (high - low) * place
+        if self.uniform or self.loguniform:
+            return min(max(float(f"{value:.6g}"), low), high)
+        whole = min(math.floor(value), high - 1)
+        return self.choice[whole] if self.choice else whole
+
+    def place_of(self, value: Any) -> float:
+        low, high = self.bounds
+        if self.choice:
+            value = self.choice.index(value) if value in self.choice else 0
+        if self.loguniform:
+            return min(max(math.log(max(value, low) / low) / math.log(high / low), 0), 1)
+        return min(max((value + 0.5 * (not self.uniform) - low) / (high - low), 0), 1)
+
+
+class Tune(Section):
+    space: dict[str, Choices | Range] = Field(default_factory=dict)
+    seeds: Annotated[Count, Field(le=1000)] = 3
+    samples: Count | None = None
+    search: Literal["random", "optuna"] = "random"
+    scheduler: Literal["none", "asha", "pbt"] = "none"
+    check_steps: Steps | None = None
+    rank_by: Literal["return", "steps", "seconds"] = "return"
+    concurrent: Count | None = None
+
+
+class _Settings(Section):
+    tune: Tune
+
+
+class Point(NamedTuple):
+    """A point of the grid. With ranges, it has `samples` configurations; without, one."""
+
+    values: Values
+    identity: str  # The same for any two spellings of the same job.
+    environment: str
+    jobs: list[Job]  # At the ends of the ranges.
+
+
+def text(value: Any, digits: int | None = None) -> str:
+    if digits and isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def label(values: Values, digits: int | None = None) -> str:
+    return ", ".join(f"{key}={text(value, digits)}" for key, value in values.items())
+
+
+def environment_of(settings: dict[str, Any]) -> str:
+    scored_per_step = settings.get("objective", "start-value") != "start-value"
+    # The other back ends only step the same environment faster.
+    preprocessing = settings.get("backend") if str(settings["env"]).startswith("ALE/") else None
+    return _digest([[settings.get(key) for key in ENVIRONMENT[:-1]], preprocessing, scored_per_step])
+
+
+def _digest(value: Any) -> str:
+    def ordered(item: Any) -> Any:
+        return sorted((str(key), ordered(part)) for key, part in item.items()) if isinstance(item, dict) else item
+
+    return hashlib.sha256(repr([ordered(part) for part in value]).encode()).hexdigest()[:16]
+
+
+class Design:
+    """Checks every point of the grid and the ends of every range, short of making their environments."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings, given = settings, settings.get("tune")
+        if given is None:
+            raise JobError("the job has no tune section; add one, such as: 'tune.space.learning_rate=[1e-3, 3e-3]'")
+        if isinstance(given, dict) and isinstance(given.get("space"), dict):
+            given = given | {"space": {key: axis for key, axis in given["space"].items() if axis is not None}}
+        try:
+            self.tune = tune = _Settings.model_validate({"tune": given}).tune
+        except ValidationError as error:
+            raise JobError(explain(error, {"tune": given})) from None
+        self.grid = {key: plain(axis) for key, axis in tune.space.items() if isinstance(axis, list)}
+        self.ranges = {key: axis for key, axis in tune.space.items() if isinstance(axis, Range)}
+        self.samples = (tune.samples or DEFAULT_SAMPLES) if self.ranges else 1
+        self._check_space()
+        points = [self._point(dict(zip(self.grid, row, strict=True))) for row in product(*self.grid.values())]
+        self.points = list({point.identity: point for point in points}.values())
+        self.jobs = [job for point in self.points for job in point.jobs]
+        ends = {key: axis.at(0) for key, axis in self.ranges.items()}
+        # The sweep as one job, for what goes to a cluster or to storage.
+        self.whole = make_job(with_overrides(settings, self.points[0].values | ends))
+        self.seeds = range(self.jobs[0].seed, self.jobs[0].seed + tune.seeds)
+        self.budget = self.jobs[0].stop.steps or 0
+        self.check_steps = tune.check_steps or math.ceil(self.budget / (10 if tune.scheduler == "pbt" else 9))
+        self._check_jobs()
+
+    def _check_space(self) -> None:
+        tune, points = self.tune, math.prod(map(len, self.grid.values()))
+        trials = points * self.samples * tune.seeds
+        corners = points * math.prod(len(axis.choice or [0]) for axis in self.ranges.values())
+        adaptive = "search: optuna" if tune.search == "optuna" else "scheduler: pbt" if tune.scheduler == "pbt" else ""
+        faults = {
+            f"that makes {trials:,} trials ({points * self.samples:,} configurations × {tune.seeds} seeds), "
+            f"and the most is {MAX_TRIALS:,}": trials > MAX_TRIALS,
+            f"its lists and choices make {corners:,} combinations, and the most is {MAX_TRIALS:,}": corners
+            > MAX_TRIALS,
+            f"{adaptive or 'samples'} needs a range in the space, such as gamma: {{uniform: [0.9, 0.999]}}": (
+                (adaptive or tune.samples) and not self.ranges
+            ),
+            "scheduler: pbt is a search of its own, so it cannot use optuna": (
+                tune.search == "optuna" and tune.scheduler == "pbt"
+            ),
+            "scheduler: pbt needs 2 samples or more": tune.scheduler == "pbt" and self.samples < 2,
+            "check_steps would be ignored without a scheduler": tune.check_steps and tune.scheduler == "none",
+        }
+        for key, axis in tune.space.items():
+            root = key.partition(".")[0]
+            faults |= {
+                f"{key} cannot be an axis{': set tune.seeds' * (key == 'seed')}": (
+                    root in ("seed", "tune", "workdir", "storage", "pip")
+                ),
+                f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT in repr(plain(axis)),
+                f"{key} and an axis inside it would overwrite each other": any(
+                    other.startswith(f"{key}.") for other in tune.space
+                ),
+                f"a scheduler gives every trial the same budget, so {key} cannot be an axis": (
+                    root == "stop" and tune.scheduler != "none"
+                ),
+                f"{adaptive} would compare the returns of different environments; make {key} a list": (
+                    adaptive and key in self.ranges and root in (*ENVIRONMENT, "objective")
+                ),
+                f"scheduler: pbt cannot change {key} in a live run; make it a list": (
+                    tune.scheduler == "pbt" and key in self.ranges and not _is_live(key)
+                ),
+            }
+        _refuse(faults)
+
+    def _check_jobs(self) -> None:
+        tune = self.tune
+        for job in self.jobs:
+            stop = job.stop
+            _refuse(
+                {
+                    "a trial's worker count is fixed, so workers cannot be a range": isinstance(
+                        job.workers, WorkerRange
+                    ),
+                    f"scheduler: {tune.scheduler} needs stop.steps": tune.scheduler != "none" and not stop.steps,
+                    f"rank_by: {tune.rank_by} counts to a target, so it needs one, such as stop.return": (
+                        tune.rank_by != "return"
+                        and (stop.mean_return, stop.reward_per_step, stop.info) == (None, None, {})
+                    ),
+                    f"scheduler: pbt cannot move the state of {job.algorithm} between trials": (
+                        tune.scheduler == "pbt" and job.preset.by_rllib
+                    ),
+                    f"check_steps must be below stop.steps, and at least 1/{MAX_ROUNDS} of it": (
+                        tune.check_steps and not tune.check_steps < self.budget <= MAX_ROUNDS * tune.check_steps
+                    ),
+                }
+            )
+
+    def _point(self, values: Values) -> Point:
+        corners = [
+            dict(zip(self.ranges, row, strict=True))
+            for end in ((0, 1) if self.ranges else (0,))
+            for row in product(*(axis.choice or [axis.at(end)] for axis in self.ranges.values()))
+        ]
+        jobs = [self.job(values | corner) for corner in corners]
+        settings = plain(jobs[0])
+        kept = {key: value for key, value in settings.items() if key not in (*ADJUSTABLE, "init_from")}
+        if jobs[0].schedule == "linear":  # Its step sizes follow from its budget.
+            kept["stop"] = settings["stop"]
+        swept = {key: value for key, value in values.items() if key.partition(".")[0] in (*ADJUSTABLE, "init_from")}
+        identity = _digest([with_overrides(kept, dict.fromkeys(self.ranges)), swept])
+        return Point(values, identity, environment_of(settings), jobs)
+
+    def job(self, values: Values, seed: int | None = None) -> Job:
+        """One trial's job. It is made from the keys as given, so each algorithm brings its own defaults."""
+        own = {"tune": None, "storage": None} | ({} if seed is None else {"seed": seed})
+        try:
+            return make_job(with_overrides(self.settings, values | own))
+        except JobError as error:
+            raise JobError(f"with {label(values)}: {error}" if values else str(error)) from None
+
+    @property
+    def milestones(self) -> list[int | None]:
+        """The step counts at which trials are compared. None is the job's own stop."""
+        steps: Any = []
+        if self.tune.scheduler == "pbt":
+            steps = range(self.check_steps, self.budget, self.check_steps)
+        elif self.tune.scheduler == "asha":
+            steps = [rung for k in range(32) if (rung := self.check_steps * REDUCTION**k) < self.budget]
+        return [*steps, None]
+
+
+def _is_live(key: str) -> bool:
+    fixed = ("optimizer", "critic_fit", "objective", "normalize_returns", "population", "schedule", "baseline")
+    return key in METHOD_KEYS and key not in fixed
+
+
+def _refuse(faults: dict[str, Any]) -> None:
+    for reason, found in faults.items():
+        if found:
+            raise JobError(f"tune: {reason}")

@@ -1,0 +1,187 @@
+"""The sweep folder. Its trials' run folders are the record of what is done; sweep.json only names them."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job, Stop
+from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, with_overrides
+from rl_cluster.runs.files import as_json, write_atomically
+from rl_cluster.runs.folder import JOB, SUMMARY
+from rl_cluster.sweeps.design import ADJUSTABLE, Design, Values, environment_of
+
+FORMAT = 1
+INDEX, SCORES = "sweep.json", "scores.json"
+Outcome = dict[str, Any]  # steps, seconds, return_mean, stop_reason and score; or error.
+
+
+@dataclass(eq=False)
+class Configuration:
+    number: int
+    point: str  # The identity of its grid point.
+    drawn: Values
+    exploits: list[dict[str, Any]] = field(default_factory=list)
+    reviewed: int = 0  # The last milestone at which its population was compared.
+
+
+class Leg(NamedTuple):
+    """One seed of one configuration, trained as far as `milestone` and then scored."""
+
+    configuration: Configuration
+    seed: int
+    milestone: int | None
+
+    @property
+    def trial(self) -> str:
+        return f"{self.configuration.number:03d}-seed{self.seed}"
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / INDEX).is_file()
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise JobError(f"cannot read {path}: {error}") from None
+
+
+def read_index(path: Path) -> list[Configuration]:
+    index = _read(path / INDEX)
+    if (found := index.get("format")) != FORMAT:
+        raise JobError(f"{path} has sweep format {found}, and this rl_cluster reads format {FORMAT}; upgrade it")
+    return [Configuration(**entry) for entry in index["configurations"]]
+
+
+def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -> Design:
+    """The design of a new sweep, or of the one at `path` if `settings` only add to it."""
+    settings = with_overrides(settings, overrides)
+    design = Design(settings)
+    for key in overrides.keys() & design.tune.space.keys():
+        raise JobError(f"{key} is an axis, so that value would be ignored; set tune.space.{key}=[...] or null")
+    if not (path and is_sweep(path)):
+        return design
+    read_index(path)
+    stored = read_settings(path / JOB)
+    # Defaults that follow the machine or the budget stay as the sweep began.
+    pinned = {"workers": stored.get("workers")} if settings.get("workers") is None else {}
+    if design.tune.scheduler == stored["tune"].get("scheduler") and not design.tune.check_steps:
+        pinned["tune.check_steps"] = stored["tune"].get("check_steps")
+    design = Design(with_overrides(settings, pinned))
+    before, after = stored, plain(design.settings)
+    for key in (before.keys() | after.keys()) - {*ADJUSTABLE, *design.tune.space}:
+        if before.get(key) not in (after.get(key), PYTHON_OBJECT):
+            raise JobError(f"{key} cannot change in the sweep in {path}; make it an axis, or use another folder")
+    if (design.tune.scheduler == "pbt") != (stored["tune"].get("scheduler") == "pbt"):
+        raise JobError(f"scheduler: pbt cannot begin or end in the sweep in {path}; use another folder")
+    _refuse_lower_limits(path, Stop.model_validate(stored.get("stop") or {}), design)
+    return design
+
+
+def _refuse_lower_limits(path: Path, before: Stop, design: Design) -> None:
+    """A trial that has gone past a new limit could not be compared with those that stop at it."""
+    after = Stop.model_validate(design.settings.get("stop") or {})
+    was, now = (
+        stop.model_dump(by_alias=True, exclude_none=True, exclude={"info"}) | stop.info for stop in (before, after)
+    )
+    for key in (key for key in now if now[key] < was.get(key, math.inf)):
+        for file in path.glob(f"*-seed*/{SUMMARY}"):
+            if key not in ("steps", "seconds") or _read(file)[key] > now[key]:
+                raise JobError(f"stop.{key} cannot be lowered to {now[key]}: {file.parent} has trained past that limit")
+
+
+class Sweep:
+    path: Path
+
+    def __init__(self, design: Design, path: Path | None) -> None:
+        """A new sweep is given its `path` later, once nothing can refuse it."""
+        self.design, self._index = design, read_index(path) if path else []
+        if path:
+            self.path = path
+        self._points = {point.identity: point for point in design.points}
+        self._jobs: dict[Configuration, Job] = {}
+        self._outcomes: dict[str, dict[str, Outcome]] = {}
+        # Those of values that have left the space stay in the index, in case they come back.
+        self.members: dict[str, list[Configuration]] = {identity: [] for identity in self._points}
+        for configuration in self._index:
+            if len(self.members.get(configuration.point, range(design.samples))) < design.samples:
+                self.members[configuration.point].append(configuration)
+        for configuration in self.configurations:
+            self._load(configuration)
+
+    def _load(self, configuration: Configuration) -> None:
+        """Failures are forgotten, and so tried again; so is a final score from another budget."""
+        goal = self._goal(configuration)
+        for leg in self.legs(configuration, None):
+            file = self.path / leg.trial / SCORES
+            outcomes = {
+                key: item for key, item in (_read(file) if file.exists() else {}).items() if "error" not in item
+            }
+            self._outcomes[leg.trial] = {
+                key: item for key, item in outcomes.items() if key != "final" or item["goal"] == goal
+            }
+
+    def _goal(self, configuration: Configuration) -> dict[str, Any]:
+        return self.job(configuration).model_dump(include={"stop", "evaluation"}, by_alias=True, exclude_none=True)
+
+    @property
+    def configurations(self) -> list[Configuration]:
+        return [configuration for members in self.members.values() for configuration in members]
+
+    def by_environment(self) -> list[list[Configuration]]:
+        groups: dict[str, list[Configuration]] = {}
+        drawn = any(key.startswith(("env", "wrappers", "backend", "objective")) for key in self.design.ranges)
+        for item in self.configurations:
+            environment = environment_of(plain(self.job(item))) if drawn else self._points[item.point].environment
+            groups.setdefault(environment, []).append(item)
+        return list(groups.values())
+
+    def add(self, point: str, drawn: Values) -> Configuration:
+        self._index.append(configuration := Configuration(len(self._index), point, drawn))
+        self.members[point].append(configuration)
+        return configuration
+
+    def redraw(self, configuration: Configuration, drawn: Values) -> None:
+        configuration.drawn = drawn
+        del self._jobs[configuration]
+
+    def values(self, configuration: Configuration) -> Values:
+        values = self._points[configuration.point].values | configuration.drawn
+        return {key: values[key] for key in self.design.tune.space}
+
+    def job(self, configuration: Configuration) -> Job:
+        if configuration not in self._jobs:
+            self._jobs[configuration] = self.design.job(self.values(configuration))
+        return self._jobs[configuration]
+
+    def legs(self, configuration: Configuration, milestone: int | None) -> list[Leg]:
+        return [Leg(configuration, seed, milestone) for seed in self.design.seeds]
+
+    def outcome(self, leg: Leg) -> Outcome | None:
+        return self._outcomes.get(leg.trial, {}).get(str(leg.milestone or "final"))
+
+    def latest_outcomes(self) -> list[Outcome]:
+        """One for each trial that has any."""
+        return [list(outcomes.values())[-1] for outcomes in self._outcomes.values() if outcomes]
+
+    def record(self, leg: Leg, outcome: Outcome) -> None:
+        outcomes = self._outcomes.setdefault(leg.trial, {})
+        outcomes[str(leg.milestone or "final")] = outcome | {"goal": self._goal(leg.configuration)}
+        (self.path / leg.trial).mkdir(exist_ok=True)
+        write_atomically(self.path / leg.trial / SCORES, as_json(outcomes, indent=2))
+
+    def save_index(self) -> None:
+        write_atomically(self.path / INDEX, as_json({"format": FORMAT, "configurations": list(map(vars, self._index))}))
+
+    def save_job(self) -> None:
+        design, job = self.design, self.design.jobs[0]
+        pinned: Values = {"workdir": job.workdir} | ({} if "workers" in design.tune.space else {"workers": job.workers})
+        if design.settings.get("init_from"):
+            pinned["init_from"] = job.init_from
+        if design.tune.scheduler != "none":
+            pinned["tune.check_steps"] = design.check_steps
+        write_atomically(self.path / JOB, dump_job(with_overrides(design.settings, pinned)))

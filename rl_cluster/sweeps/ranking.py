@@ -1,0 +1,135 @@
+"""Configurations in order, by all their seeds, and the files that say so."""
+
+import csv
+import io
+import math
+from statistics import fmean
+from typing import Any
+
+from rl_cluster.job_file import dump_job
+from rl_cluster.maths.statistics import bootstrap_interval, clearly_above, interquartile_mean
+from rl_cluster.runs.display import number
+from rl_cluster.runs.files import write_atomically
+from rl_cluster.sweeps.design import Design, label, text
+from rl_cluster.sweeps.folder import Configuration, Outcome, Sweep
+
+RANKING, BEST = "ranking.csv", "best.yaml"
+TIED = "cannot be told from the best"
+COLUMNS = ("score", "low", "high", "seeds", "mean_steps", "mean_seconds", "status", "environment", "configuration")
+Row = dict[str, Any]
+
+
+def _merits(design: Design, outcomes: list[Outcome]) -> list[float]:
+    """For each seed, the number that it is ranked by. Higher is better."""
+    if (key := design.tune.rank_by) == "return":
+        return _numbers(outcomes, "score")
+    return [-item[key] if item.get("stop_reason") not in (None, "steps", "seconds") else -math.inf for item in outcomes]
+
+
+def _numbers(outcomes: list[Outcome], key: str) -> list[float]:
+    return [-math.inf if outcome.get(key) is None else outcome[key] for outcome in outcomes]
+
+
+def outcomes_at(sweep: Sweep, configuration: Configuration, milestone: int | None) -> list[Outcome] | None:
+    """None until every seed has got there, or failed."""
+    found = [outcome for leg in sweep.legs(configuration, milestone) if (outcome := sweep.outcome(leg))]
+    return found if len(found) == len(sweep.design.seeds) else None
+
+
+def standing(design: Design, outcomes: list[Outcome]) -> tuple[float, ...]:
+    """Sorts worst first. Many policies reach a task's ceiling, so the return in training breaks ties."""
+    if any(outcome.get("score") is None for outcome in outcomes):  # A trimmed mean would hide that seed.
+        return (-math.inf,)
+    merits, *others = _merits(design, outcomes), _numbers(outcomes, "score"), _numbers(outcomes, "return_mean")
+    first, *rest = (float(interquartile_mean(values)) for values in (merits, *others))
+    return first, sum(map(math.isfinite, merits)), *rest
+
+
+def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...], list[float], Row]:
+    """The sort key, the merits and the row, from the furthest milestone that every seed has reached."""
+    design = sweep.design
+    reached = ((item, outcomes_at(sweep, configuration, item)) for item in reversed(design.milestones))
+    milestone, outcomes = next(((item, found) for item, found in reached if found), (0, []))
+    legs, merits = sweep.legs(configuration, milestone), _merits(design, outcomes)
+    row = dict.fromkeys(("rank", *COLUMNS)) | {"values": sweep.values(configuration), "seeds": len(legs)}
+    row |= {"configuration": configuration.number, "trials": [leg.trial for leg in legs], "status": "unfinished"}
+    if failed := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+        row["status"] = f"{len(failed)} of {len(legs)} seeds failed: {failed[0].splitlines()[-1]:.200}"
+    elif any(outcome["score"] is None for outcome in outcomes):
+        row["status"] = "no episode ended"
+    elif outcomes:
+        ends = [float(interquartile_mean(merits)), *bootstrap_interval(merits)]
+        if design.tune.rank_by != "return":
+            ends = [-ends[0], max(0, -ends[2]) if math.isfinite(ends[2]) else math.inf, -ends[1]]
+        row |= {key: value for key, value in zip(COLUMNS, ends, strict=False) if math.isfinite(value)}
+        row |= {f"mean_{key}": fmean(outcome[key] for outcome in outcomes) for key in ("steps", "seconds")}
+        missed = f"{merits.count(-math.inf)} of {len(legs)} seeds missed the target" * (-math.inf in merits)
+        row["status"] = f"scored at {milestone:,} steps" if milestone else missed
+        return (milestone or math.inf, *standing(design, outcomes)), merits, row
+    return (0,), merits, row
+
+
+def rank(sweep: Sweep) -> list[Row]:
+    """Best first. Only configurations whose seeds have all finished get a rank, and only within their environment."""
+    rows = []
+    for environment, configurations in enumerate(sweep.by_environment(), 1):
+        entries = sorted((_row(sweep, item) for item in configurations), key=lambda entry: entry[0], reverse=True)
+        for place, (key, merits, row) in enumerate(entries, 1):
+            row["environment"] = environment
+            if key[0] == math.inf:
+                row["rank"], row["tied"] = place, place > 1 and not clearly_above(entries[0][1], merits)
+                row["status"] = "; ".join(filter(None, (row["status"], TIED * row["tied"])))
+            rows.append(row)
+    return sorted(rows, key=lambda row: row["rank"] is None)
+
+
+def verdicts(rows: list[Row]) -> list[str]:
+    """What can be concluded, for each environment."""
+    lines, several = [], len({row["environment"] for row in rows}) > 1
+    for best in (row for row in rows if row["rank"] == 1):
+        others = [row for row in rows if row["environment"] == best["environment"] and (row["rank"] or 0) > 1]
+        place = f" in environment {best['environment']}" * several
+        line = f"Best{place}: {label(best['values']) or 'the job as it is'}."
+        if tied := sum(row["tied"] for row in others):
+            line += f" The leaders cannot be told apart: {tied} more {'is' if tied == 1 else 'are'} within noise of it."
+            line += f" Raise tune.seeds (now {best['seeds']}) to separate them."
+        elif others:
+            line += " It is clearly ahead of the other finishers."
+        lines.append(line)
+    return ["Returns from different environments are not ranked against each other."] * several + lines
+
+
+def table(rows: list[Row], rank_by: str) -> list[list[str]]:
+    """The heading and the rows, as people read them."""
+    keys = list(rows[0]["values"]) if rows else []
+    lines = [["rank", "#", *keys, "return" if rank_by == "return" else f"{rank_by} to target", "95% interval", ""]]
+    for row in rows:
+        score, low, high = ("?" if row[key] is None else number(row[key]) for key in COLUMNS[:3])
+        numbers = ["", ""] if row["score"] is None else [score, f"{low} to {high}"]
+        values = [text(value, digits=3) for value in row["values"].values()]
+        lines.append([str(row["rank"] or "-"), f"{row['configuration']:03d}", *values, *numbers, row["status"]])
+    return lines
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return text(value) if isinstance(value, list | dict | bool) else value
+
+
+def write_ranking(sweep: Sweep, rows: list[Row]) -> None:
+    """ranking.csv, and best.yaml; with several environments, best-2.yaml and so on for the later ones."""
+    content = io.StringIO()
+    lines = [[row["rank"], *row["values"].values(), *(row[key] for key in COLUMNS)] for row in rows]
+    csv.writer(content).writerows(map(_cell, line) for line in [["rank", *sweep.design.tune.space, *COLUMNS], *lines])
+    write_atomically(sweep.path / RANKING, content.getvalue())
+    best = {
+        f"best-{row['environment']}.yaml" if position else BEST: row
+        for position, row in enumerate(row for row in rows if row["rank"] == 1)
+    }
+    for name, row in best.items():
+        write_atomically(sweep.path / name, dump_job(sweep.design.job(row["values"])))
+    for stale in [*sweep.path.glob(BEST), *sweep.path.glob("best-[0-9]*.yaml")]:
+        if stale.name not in best:
+            stale.unlink()
