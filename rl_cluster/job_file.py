@@ -160,7 +160,7 @@ def _python_object_key(value: Any, path: str = "") -> str | None:
 
 def explain(error: ValidationError, settings: Any) -> str:
     """Pydantic's complaints as one line a key, in the job file's own terms."""
-    complaints: dict[str, list[str]] = {}
+    complaints: dict[str, dict[str, str]] = {}
     found = {}
     for item in error.errors():
         keys, value = [], settings
@@ -168,7 +168,7 @@ def explain(error: ValidationError, settings: Any) -> str:
             if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
                 keys.append(str(part))
                 value = value[part]
-        message = item["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        message = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
         if item["type"] == "missing":
             keys, message = [*keys, str(item["loc"][-1])], "is needed"
             message += ", such as env=CartPole-v1" * (keys == ["env"])
@@ -179,12 +179,18 @@ def explain(error: ValidationError, settings: Any) -> str:
         key = ".".join(keys)
         if item["type"] != "missing" and not isinstance(value, dict):
             found[key] = f"; got {value!r:.80}"
-        complaints.setdefault(key, []).append(message)
+        complaints.setdefault(key, {})[message] = item["type"]
     return "\n".join(
-        (f"{key}: " if key else "") + ", or ".join(dict.fromkeys(messages)) + found.get(key, "")
+        (f"{key}: " if key else "") + ", or ".join(_most_apt(messages)) + found.get(key, "")
         for key, messages in complaints.items()
         if not any(other.startswith(f"{key}.") for other in complaints)
     )
+
+
+def _most_apt(messages: dict[str, str]) -> list[str]:
+    """A value that has one of a key's types is wrong only as that type."""
+    others = ("_type", "_parsing", "literal_error")
+    return [message for message, kind in messages.items() if not kind.endswith(others)] or list(messages)
 
 
 def plain(value: Any) -> Any:
