@@ -31,7 +31,7 @@ def _falling(value: float, steps: int) -> Callable[[float], float]:
     return lambda remaining: value * max(0, 1 - (1 - remaining) * FOREVER / steps)
 
 
-# RL Baselines3 Zoo's hyperparams/ppo.yml. Other tasks get the library's defaults, with normalisation.
+# RL Baselines3 Zoo's hyperparams/ppo.yml. MuJoCo tasks get its `mujoco-defaults`: the library's, normalised.
 PUBLISHED: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     | {"learning_rate": _falling(1e-3, 100_000), "clip_range": _falling(0.2, 100_000)},
@@ -60,7 +60,7 @@ def sb3(method: str, task: str, seed: int, envs: int = 1, normalize: bool = Fals
 
 
 def rllib(method: str, task: str, seed: int) -> None:
-    """On the library's defaults."""
+    """On the library's defaults, but with the learner in this process: on two cores, an actor for it never starts."""
     with tempfile.TemporaryDirectory() as home:
         # Without this file, Ray asks three cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -72,7 +72,7 @@ def rllib(method: str, task: str, seed: int) -> None:
         ray.init(address="local", include_dashboard=False)
         register_env("logged", lambda config: logged_env(task))
         config = getattr(algorithms, f"{method}Config")().environment("logged", disable_env_checking=True)
-        algorithm = config.debugging(seed=seed).build_algo()
+        algorithm = config.learners(num_learners=0).debugging(seed=seed).build_algo()
         while True:
             algorithm.train()
 
