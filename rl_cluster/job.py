@@ -232,7 +232,7 @@ class Job(Section):
                 self.network.shared is True and self.separate_critic
             ),
             f"network.shared: {self.algorithm} has no critic to share weights with": (
-                self.network.shared is True and preset.estimator != "critic"
+                self.network.shared is True and preset.estimator in ("baseline", "score")
             ),
             "network.kind: lstm learns through the steps of a rollout, and these have only one": (
                 self.network.kind == "lstm" and 1 in (preset.steps, self.rollout_steps)

@@ -60,10 +60,10 @@ _Q_LEARNING = (_ROLLOUTS | _FIRST_ORDER | _ASYNCHRONOUS) | {
     "gae_lambda": 1.0,
     "learning_rate": 2e-3,
     "exploration": "epsilon-greedy",
-    "epsilon": 0.02,
+    "epsilon": 0.05,
     "exploration_steps": 100_000,
     "temperature": 0.01,
-    "target_period": 20,
+    "target_period": 5,
 }
 _TRPO = _NATURAL | {"kl_limit": 0.01}
 _NPG = _NATURAL | {"learning_rate": 0.5, "schedule": "constant"}
@@ -85,10 +85,10 @@ PRESETS: dict[str, Preset] = {
     "natural-gradient": Preset("critic", "batch", "natural", False, 32, 64, _NPG),
     "trpo": Preset("critic", "batch", "trust-region", False, 32, 64, _TRPO),
     "quasi-newton": Preset("critic", "batch", "quasi-newton", False, 32, 64, _QUASI_NEWTON),
-    "q-learning": Preset("action-value", "gradient", "step", True, 64, 8, _Q_LEARNING),
+    "q-learning": Preset("action-value", "gradient", "step", True, 64, 16, _Q_LEARNING),
     "hill-climbing": Preset("score", "score", "hill-climbing", False, 8, None, _SEARCH | {"population": 8}),
     "nelder-mead": Preset("score", "score", "nelder-mead", False, 8, None, _SEARCH),
-    "genetic": Preset("score", "score", "genetic", False, 8, None, _SEARCH | {"population": 24}),
+    "genetic": Preset("score", "score", "genetic", False, 8, None, _SEARCH | {"population": 16}),
     "rllib-ppo": Preset("critic", "weights", "PPO", False, 16, 256, _RLLIB_PPO),
     "rllib-appo": Preset("critic", "weights", "APPO", True, 16, 50, _IMPALA | {"clip": 0.4}),
     "rllib-impala": Preset("critic", "weights", "IMPALA", True, 16, 50, _IMPALA),

@@ -100,17 +100,16 @@ def design(job: Job, task: Task) -> Architecture:
     else:
         hidden = [64] if images or network.trunk else [64, 64]
     lstm_size = (network.lstm_size or 64) if network.kind == "lstm" else 0
-    critic = estimator == "critic"
+    critic = estimator in ("critic", "action-value")
     # A trunk is dear enough to share; small dense networks learn better apart.
     shared = bool(images or lstm_size or network.trunk) if network.shared == "auto" else network.shared
-    rectified = bool(images) or estimator == "action-value"
     return Architecture(
         observation_space=task.observation_space,
         action_space=task.action_space,
         mask_source=task.mask_source,
         images=images,
         hidden=hidden,
-        activation=("relu" if rectified else "tanh") if network.activation == "auto" else network.activation,
+        activation=("relu" if images else "tanh") if network.activation == "auto" else network.activation,
         bias=not table,
         critic=critic,
         shared=shared and critic and not job.separate_critic,

@@ -130,7 +130,7 @@ class Distribution:
         means, spreads = np.hsplit(tangent[:, split:], 2)
         return self._parameters(logits, means * np.exp(-2 * self.log_std), 2 * spreads)
 
-    def action_values(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Reading the logits of one choice as action values: those of `actions`, and where they stand."""
-        picked = self._parameters(self._picked(actions))
-        return self.logits[:, 0][picked], picked
+    def gaps(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Reading the logits of one choice as action values: each action's less the best one's, and its derivative."""
+        slopes = self._parameters(self._picked(actions).astype(np.float32) - self._picked(self.mode()))
+        return (self.logits[:, 0] * slopes).sum(1), slopes

@@ -53,8 +53,9 @@ METRICS = {
     "vf_loss": "value_loss",
     "mean_vf_loss": "value_loss",
     "entropy": "entropy",
-    "diff_num_grad_updates_vs_sampler_policy": "staleness_mean",
 }
+# It counts the update that uses the experience too, so it is 1 where ours is 0.
+LAG = "diff_num_grad_updates_vs_sampler_policy"
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 State = dict[str, np.ndarray]
 
@@ -291,6 +292,7 @@ class Trainer:
             {ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))},
             {"environment": environment, "gradient": perf_counter() - started - environment},
         )
+        tally.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
         payload = self._saved(reply.weights)
         return Push(0, 0, next(self._sequence), reply.generation, reply.context.version, payload, tally)
 

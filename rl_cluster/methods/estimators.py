@@ -58,11 +58,14 @@ def baseline_estimate(
 def action_value_targets(
     job: Job, target: Network, rollout: Rollout, rewards: np.ndarray, rows: Features
 ) -> np.ndarray:
-    """n-step Q-learning: returns that end in the target network's best legal action value."""
+    """n-step Q-learning: returns that end in the target network's best action value.
+
+    The network is a duelling one, Q(s, a) = V(s) + A(s, a) − max A(s, ·), so that value is V. With Q as one output,
+    errors in its common level swamp the small gaps between actions, and the greedy policy keeps collapsing.
+    """
 
     def best_value(features: Features, memory: Memory | None) -> np.ndarray:
-        return target.forward(features, memory).policy.logits[:, 0].max(1)
+        return target.forward(features, memory, actor=False).values
 
     following = next_values(rollout, best_value(rows, rollout.memory).reshape(rewards.shape), best_value)
-    following[following < -1e29] = 0  # No action is legal there.
     return lambda_returns(rewards, following, rollout.terminated, rollout.truncated, job.gamma, job.gae_lambda)

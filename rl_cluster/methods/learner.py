@@ -151,9 +151,9 @@ class Learner:
         self._target.normaliser.load(self.context.statistics)
         targets = action_value_targets(self.job, self._target, rollout, self._rewards(rollout), batch.features)
         outputs = self.network.forward(batch.features, batch.memory, track=True)
-        values, picked = outputs.policy.action_values(batch.actions)
-        slopes = self.value_loss(batch._replace(targets=targets.ravel()), values * (batch.shares > 0))[1]
-        return self.network.backward(picked * slopes[:, None])
+        gaps, gap_slopes = outputs.policy.gaps(batch.actions)
+        slopes = self.value_loss(batch._replace(targets=targets.ravel()), outputs.values + gaps)[1]
+        return self.network.backward(gap_slopes * slopes[:, None], slopes)
 
     @cached_property
     def _target(self) -> Network:

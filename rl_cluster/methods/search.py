@@ -36,8 +36,10 @@ def genetic(
 ) -> Proposal:
     if scores is None:
         return weights, weights + rng.normal(0, job.noise, (job.population, len(weights)))
-    # Stable, and elites come first: a newcomer must beat a proven candidate, not tie with it.
-    ranked = state["candidates"][np.argsort(-scores, kind="stable")]
+    # The champion comes first and wins its ties. Other ties go to the newcomers: where many score the
+    # most, the population then draws together, on weights whose children score the most too.
+    newest_first = np.r_[0, len(scores) - 1 : 0 : -1]
+    ranked = state["candidates"][newest_first[np.argsort(-scores[newest_first], kind="stable")]]
     elites = ranked[: max(1, job.population // 4)]
     count = job.population - len(elites)
     mothers, fathers = ranked[rng.integers(len(ranked), size=(2, count, 3)).min(-1)]  # Tournaments of three.

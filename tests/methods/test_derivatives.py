@@ -27,17 +27,17 @@ def assert_close(found, expected, tolerance=1e-4):
     np.testing.assert_allclose(found, expected, atol=tolerance * (np.abs(np.asarray(expected)).max() + 1e-2))
 
 
-def in_torch(network, weights, batch):
+def in_torch(network, weights, features):
     """The distribution of each action column, and the values, as functions of a tensor of weights."""
     outputs = []
     for tower, place in zip(network.towers, (network.actor, network.critic), strict=False):
-        values = torch.tensor(batch.features["vector"]).double()
+        values = torch.tensor(features["vector"]).double()
         for depth, (matrix, bias) in enumerate(tower.shape.views(weights[place])):
             inputs = getattr(torch, network.architecture.activation)(values) if depth else values
             values = torch.nn.functional.linear(inputs, matrix.T, bias)
         outputs.append(values)
     codec, split = network.actions, network.actions.groups * network.actions.options
-    logits = outputs[0][:, :split].view(len(batch.actions), codec.groups, codec.options)
+    logits = outputs[0][:, :split].view(len(values), codec.groups, codec.options)
     columns = [Categorical(logits=logits[:, group, exists]) for group, exists in enumerate(codec.exists)]
     columns += [Normal(outputs[0][:, split + i], log_std.exp()) for i, log_std in enumerate(weights[network.spreads])]
     return columns, outputs[-1][:, -1]
@@ -52,7 +52,7 @@ def test_the_gradient_of_the_whole_loss(job):
     found = learner.gradient(batch, network.forward(batch.features, track=True))
 
     weights = torch.tensor(network.weights).double().requires_grad_()
-    columns, values = in_torch(network, weights, batch)
+    columns, values = in_torch(network, weights, batch.features)
     actions, old, advantages, targets = map(torch.tensor, (batch.actions, *batch[-3:]))
     ratio = (sum(part.log_prob(column) for part, column in zip(columns, actions.T, strict=True)) - old).exp()
     gain = torch.min(ratio * advantages, ratio.clamp(0.9, 1.1) * advantages)
@@ -68,11 +68,29 @@ def test_the_fisher_product_is_the_curvature_of_the_kl(job):
     direction[network.actor] = learner.rng.normal(size=network.actor.stop)
 
     def kl(weights):
-        old, new = (in_torch(network, point, batch)[0] for point in (start, weights))
+        old, new = (in_torch(network, point, batch.features)[0] for point in (start, weights))
         return sum(map(torch.distributions.kl_divergence, old, new)).mean()
 
     expected = torch.autograd.functional.vhp(kl, start, torch.tensor(direction).double())[1]
     assert_close(fisher_product(learner, batch, outputs, direction[network.actor]), expected[network.actor])
+
+
+@given(st.integers(0, 1000), st.booleans())
+def test_the_gradient_of_one_step_q_learning(seed, shared):
+    settings = {"algorithm": "q-learning", "gae_lambda": 0, "gamma": 0.9, "normalize_returns": False, "seed": seed}
+    learner, rollout = learner_and_rollout(env=Match, network={"hidden": [4], "shared": shared}, **settings)
+    found, weights = learner.rollout_gradient(rollout), torch.tensor(learner.network.weights).double().requires_grad_()
+
+    def action_values(features):
+        rows = features["vector"].reshape(-1, 2)
+        (choice,), values = in_torch(learner.network, weights, {"vector": rows})
+        return (values[:, None] + choice.logits - choice.logits.max(1, True).values).view(-1, len(rollout.state), 2)
+
+    now = action_values(rollout.features)
+    best_next = torch.cat([now[1:], action_values(rollout.cut_features)]).max(2).values.detach()
+    targets = torch.tensor(rollout.rewards) + 0.9 * best_next * torch.tensor(~rollout.terminated)
+    taken = now.gather(2, torch.tensor(rollout.actions).long())[..., 0]
+    assert_close(found, torch.autograd.grad((taken - targets).square().mean(), weights)[0])
 
 
 @settings(max_examples=15)
@@ -82,9 +100,10 @@ def test_the_torch_tower_agrees_with_the_dense_one(job):
     direction, results = learner.rng.standard_normal(learner.network.actor.stop, np.float32), []
     twin = Network(learner.network.architecture, use_torch=True)
     twin.load(learner.network.weights)
-    for learner.network in (learner.network, twin):
+    for network in (learner.network, twin):
+        learner.network = network
         batch, outputs = learner.estimate(rollout)
-        results.append([batch.log_probs, learner.gradient(batch, outputs), learner.network.tangent(direction)])
+        results.append([batch.log_probs, learner.gradient(batch, outputs), network.tangent(direction)])
     for dense, autograd in zip(*results, strict=True):
         assert_close(dense, autograd)
 

@@ -56,7 +56,7 @@ NETWORKS = {
     "cnn": {"env_kwargs": {"sees": "image"}},
     "lstm": {"network": {"kind": "lstm", "lstm_size": 2}},
 }
-CAN_SHARE = ("a2c", "a3c", "ppo", "a3c-ppo")
+CAN_SHARE = ("a2c", "a3c", "ppo", "a3c-ppo", "q-learning")
 SENSELESS = {("q-learning", "mixed"), ("actor-critic", "lstm"), ("nelder-mead", "cnn")}
 SENSELESS |= {(name, "shared") for name in OURS if name not in CAN_SHARE}
 
