@@ -144,7 +144,7 @@ class Trainable(tune.Trainable):
 
     def _finish(self, reason: str, failure: Exception | None = None) -> Status | None:
         driver, self._driver = self._driver, None
-        return driver and driver.finish(reason, failure)
+        return driver.finish(reason, failure) if driver else None
 
     def cleanup(self) -> None:
         with self._held:

@@ -143,7 +143,7 @@ class Design:
         trials = points * self.samples * tune.seeds
         corners = points * math.prod(len(axis.choice or [0]) for axis in self.ranges.values())
         adaptive = "search: optuna" if tune.search == "optuna" else "scheduler: pbt" if tune.scheduler == "pbt" else ""
-        faults = {
+        faults: dict[str, Any] = {
             f"that makes {trials:,} trials ({points * self.samples:,} configurations × {tune.seeds} seeds), "
             f"and the most is {MAX_TRIALS:,}": trials > MAX_TRIALS,
             f"its lists and choices make {corners:,} combinations, and the most is {MAX_TRIALS:,}": corners
@@ -163,7 +163,8 @@ class Design:
                 f"{key} cannot be an axis{': set tune.seeds' * (key == 'seed')}": (
                     root in ("seed", "tune", "workdir", "storage", "pip")
                 ),
-                f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT in repr(plain(axis)),
+                f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT
+                in repr(plain(getattr(axis, "choice", axis))),
                 f"{key} and an axis inside it would overwrite each other": any(
                     other.startswith(f"{key}.") for other in tune.space
                 ),
@@ -205,7 +206,7 @@ class Design:
     def _point(self, values: Values) -> Point:
         corners = [
             dict(zip(self.ranges, row, strict=True))
-            for end in ((0, 1) if self.ranges else (0,))
+            for end in ((0, 1, 1 / math.pi) if self.ranges else (0,))  # Between whole ends there are fractions.
             for row in product(*(axis.choice or [axis.at(end)] for axis in self.ranges.values()))
         ]
         jobs = [self.job(values | corner) for corner in corners]

@@ -61,7 +61,8 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
     """The design of a new sweep, or of the one at `path` if `settings` only add to it."""
     settings = with_overrides(settings, overrides)
     design = Design(settings)
-    for key in overrides.keys() & design.tune.space.keys():
+    given_here = with_overrides({}, overrides).get("tune", {}).get("space") or {}
+    for key in overrides.keys() & design.tune.space.keys() - given_here.keys():
         raise JobError(f"{key} is an axis, so that value would be ignored; set tune.space.{key}=[...] or null")
     if not (path and is_sweep(path)):
         return design

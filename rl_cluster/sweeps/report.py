@@ -187,7 +187,7 @@ def _effects(rows: list[Row], rank_by: str) -> Iterable[str]:
     for i, key in enumerate(keys):
         axes, values = figure.add_subplot(lines, columns, i + 1), [row["values"][key] for row in rows]
         numeric = all(type(value) in (int, float) for value in values)
-        levels = sorted(set(values)) if numeric else list(dict.fromkeys(map(text, values)))
+        levels: list[Any] = sorted(set(values)) if numeric else list(dict.fromkeys(map(text, values)))
         if numeric and len(levels) > MOST_CURVES:
             places = np.array(values)
             if 0 < levels[0] < levels[-1] / 20:
@@ -196,7 +196,9 @@ def _effects(rows: list[Row], rank_by: str) -> Iterable[str]:
         else:
             places = np.array([levels.index(value if numeric else text(value)) for value in values])
             names = [f"{level:g}" if numeric else level[:24] for level in levels]
-            axes.set_xticks(range(len(levels)), names, **({} if numeric else {"rotation": 30, "ha": "right"}))
+            axes.set_xticks(
+                range(len(levels)), names, rotation=0 if numeric else 30, ha="center" if numeric else "right"
+            )
             for place in set(places[finished]):
                 axes.hlines(scores[finished & (places == place)].mean(), place - 0.25, place + 0.25, color="#222")
         axes.scatter(places, scores, s=18, edgecolors="C0", facecolors=np.where(finished, "C0", "none"), zorder=3)

@@ -22,8 +22,13 @@ def draw_samples(sweep: Sweep) -> None:
     design = sweep.design
     for point, members in sweep.members.items():
         for sample in range(len(members), design.samples * (design.tune.search == "random")):
-            rngs = {key: random.Random(f"{design.seeds[0]} {sample} {key}") for key in design.ranges}
-            sweep.job(sweep.add(point, {key: axis.at(rngs[key].random()) for key, axis in design.ranges.items()}))
+            drawn = {}
+            for key, axis in design.ranges.items():
+                place, own = random.Random(f"{design.seeds[0]} {sample} {key}").random(), design.settings.get(key)
+                # A population's first member starts from the job's own values.
+                from_job = design.tune.scheduler == "pbt" and sample == 0 and isinstance(own, int | float)
+                drawn[key] = axis.at(axis.place_of(own) if from_job else place)
+            sweep.job(sweep.add(point, drawn))
 
 
 def due(sweep: Sweep) -> Iterator[Leg]:

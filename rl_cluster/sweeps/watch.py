@@ -77,7 +77,7 @@ class Watcher:
         self.rows = rank(sweep)
         write_ranking(sweep, self.rows)
         latest = sweep.latest_outcomes()
-        self.summary = {
+        self.summary: dict[str, Any] = {
             "status": status,
             "error": error,
             "trials": len(design.points) * design.samples * len(design.seeds),

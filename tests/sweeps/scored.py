@@ -1,0 +1,27 @@
+"""Sweeps whose trials are scored by a formula, for testing what is decided from the scores."""
+
+from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
+from rl_cluster.sweeps.schedule import draw_samples, due
+
+BASE = {"env": "CartPole-v1", "workers": 0, "stop": {"steps": 9000}}
+
+
+def open_sweep(path, tune, **settings):
+    sweep = Sweep(design_for(BASE | settings | {"tune": tune}, {}, path), path if is_sweep(path) else None)
+    sweep.path = path
+    draw_samples(sweep)
+    sweep.save_job()
+    sweep.save_index()
+    return sweep
+
+
+def play(sweep, score, most=10_000):
+    """`score` maps values and a seed to a number, or to keys of the outcome. Returns the legs that ran."""
+    legs = []
+    while len(legs) < most and (leg := next(due(sweep), None)):
+        result = score(sweep.values(leg.configuration), leg.seed)
+        result = result if isinstance(result, dict) else {"score": result}
+        usual = {"steps": leg.milestone or 9000, "seconds": 1.0, "return_mean": 0.0, "stop_reason": "steps"}
+        sweep.record(leg, result if "error" in result else usual | result)
+        legs.append(leg)
+    return legs
