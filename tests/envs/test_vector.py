@@ -1,6 +1,5 @@
 """Each fast back end leaves the same kind of experience as the plain one."""
 
-import contextlib
 from functools import partial
 
 import gymnasium
@@ -11,13 +10,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rl_cluster
 from rl_cluster import JobError
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Collector
-from rl_cluster.envs.batch import Watch
 from rl_cluster.envs.observations import VECTOR
-from rl_cluster.envs.task import check_task, open_batch
+from rl_cluster.envs.task import check_task
 from rl_cluster.job_file import make_job
-from rl_cluster.runs.preparation import prepare
+from tests.collecting import collecting
 from tests.probes import Clock, Masked
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
@@ -35,15 +31,6 @@ def register(monkeypatch):
         return "Own-v0"
 
     return register
-
-
-@contextlib.contextmanager
-def collecting(size=2, seed=0, **settings):
-    plan, snapshot, _ = prepare(make_job(settings | {"workers": 0}))
-    network = Network(plan.architecture)
-    network.load(snapshot.weights)
-    with contextlib.closing(open_batch(plan.job, plan.task, network.observations, size, 0, Watch())) as batch:
-        yield Collector(batch, network, np.random.default_rng(seed))
 
 
 def first_action(policy):
