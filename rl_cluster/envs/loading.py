@@ -114,7 +114,8 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
     try:
         spec = gymnasium.spec(name)
     except gymnasium.error.Error as error:
-        raise JobError(f"env: {error}") from None
+        versions = ", ".join(known for known in gymnasium.registry if known.rpartition("-v")[0] == name)
+        raise JobError(f"env: give the version too: {versions}" if versions else f"env: {error}") from None
     # A class from a user's file cannot be sent by name; each worker imports the file for itself.
     return gymnasium.envs.registration.EnvSpec(spec.id) if source else spec
 
