@@ -49,8 +49,18 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _signals_left_alone() -> Iterator[None]:
+    """Ray takes SIGTERM twice: in Python, to exit, and in C++, to abort 3 s later, perhaps before we have saved."""
+    with (
+        patch.object(utils, "set_sigterm_handler"),
+        patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
 def connect(job: Job, address: str) -> None:
-    with patch.object(utils, "set_sigterm_handler"), runtime_env(job) as shipped:
+    with _signals_left_alone(), runtime_env(job) as shipped:
         try:
             host, _, port = address.rpartition(":")
             if port.isdigit() and "/" not in host:  # Ray would try a closed port for minutes.
@@ -74,7 +84,7 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[Non
         with (
             patch.dict(os.environ, EMBEDDED_VARIABLES),
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            patch.object(utils, "set_sigterm_handler"),
+            _signals_left_alone(),
             # The API server asks three cloud metadata addresses where it runs, even with no dashboard.
             patch.object(node.Node, "start_api_server"),
             patch.object(node.Node, "start_monitor"),
