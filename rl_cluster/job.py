@@ -160,12 +160,13 @@ class Job(Section):
     optimizer: Literal["adam", "rmsprop", "sgd"] = "adam"
     learning_rate: Positive = 1.0
     critic_learning_rate: Auto | Positive = "auto"
+    momentum: Annotated[Fraction, Field(lt=1)] = 0.9
     schedule: Literal["constant", "linear"] = "constant"
     max_grad_norm: NonNegative = 0.0
     epochs: Annotated[Count, Field(le=1000)] = 1
     minibatch_size: Steps = 256
     clip: NonNegative = 0.0
-    max_staleness: Annotated[Integer, Field(ge=0)] = 0
+    max_staleness: Auto | Annotated[Integer, Field(ge=0)] = "auto"
     pushes_per_update: Auto | Width = "auto"
     cg_iterations: Width = 10
     cg_damping: NonNegative = 0.0

@@ -28,7 +28,8 @@ class Preset:
         return self.sends == "weights"
 
 
-_FIRST_ORDER = {"optimizer": "adam", "learning_rate": 3e-3, "schedule": "constant", "max_grad_norm": 0.5}
+_FIRST_ORDER = {"optimizer": "adam", "learning_rate": 2e-3, "momentum": 0.9}
+_FIRST_ORDER |= {"schedule": "constant", "max_grad_norm": 0.5}
 _ROLLOUTS = {"gamma": 0.99, "rollout_steps": "auto", "normalize_returns": True, "clip_rewards": "auto"}
 _ADVANTAGE = _ROLLOUTS | {
     "gae_lambda": 0.95,
@@ -37,9 +38,9 @@ _ADVANTAGE = _ROLLOUTS | {
     "entropy_weight": 0.0,
     "normalize_advantages": True,
 }
-_A2C = _ADVANTAGE | _FIRST_ORDER | {"value_weight": 0.5, "critic_learning_rate": "auto"}
-_PPO = _A2C | {"learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256, "clip": 0.2}
-_ASYNCHRONOUS = {"max_staleness": 32, "pushes_per_update": "auto"}
+_A2C = _ADVANTAGE | _FIRST_ORDER | {"momentum": 0.5, "value_weight": 0.5, "critic_learning_rate": "auto"}
+_PPO = _A2C | {"learning_rate": 1e-3, "momentum": 0.9, "epochs": 6, "minibatch_size": 256, "clip": 0.2}
+_ASYNCHRONOUS = {"max_staleness": "auto", "pushes_per_update": "auto"}
 _CRITIC_FIT = {"critic_fit": "adam", "critic_learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256}
 _NATURAL = _ADVANTAGE | _CRITIC_FIT | {"cg_iterations": 10, "cg_damping": 0.1}
 _EPISODES = _FIRST_ORDER | {
@@ -55,7 +56,7 @@ _REINFORCE = _EPISODES | {"credit": "to-go", "baseline": "time"}
 _VPG = _EPISODES | _CRITIC_FIT | {"critic_targets": "monte-carlo", "epochs": 2}
 _ONLINE = {key: value for key, value in _A2C.items() if key not in ("rollout_steps", "gae_lambda")}
 del _ONLINE["critic_targets"], _ONLINE["value_weight"]
-_ONLINE |= {"learning_rate": 5e-4, "critic_learning_rate": 3e-3, "normalize_advantages": False}
+_ONLINE |= {"momentum": 0.9, "learning_rate": 5e-4, "critic_learning_rate": 3e-3, "normalize_advantages": False}
 _Q_LEARNING = (_ROLLOUTS | _FIRST_ORDER | _ASYNCHRONOUS) | {
     "gae_lambda": 1.0,
     "learning_rate": 2e-3,
@@ -78,10 +79,10 @@ PRESETS: dict[str, Preset] = {
     "reinforce": Preset("baseline", "batch", "step", False, 16, None, _REINFORCE),
     "vpg": Preset("critic", "batch", "step", False, 16, None, _VPG),
     "actor-critic": Preset("critic", "gradient", "step", False, 64, 1, _ONLINE),
-    "a2c": Preset("critic", "gradient", "step", False, 64, 16, _A2C),
-    "a3c": Preset("critic", "gradient", "step", True, 64, 16, _A2C | _ASYNCHRONOUS),
+    "a2c": Preset("critic", "gradient", "step", False, 32, 16, _A2C),
+    "a3c": Preset("critic", "gradient", "step", True, 32, 16, _A2C | _ASYNCHRONOUS),
     "ppo": Preset("critic", "batch", "clipped", False, 16, 64, _PPO | {"critic_fit": "adam"}),
-    "a3c-ppo": Preset("critic", "change", "clipped", True, 32, 64, _PPO | _ASYNCHRONOUS),
+    "a3c-ppo": Preset("critic", "change", "clipped", True, 16, 64, _PPO | {"max_staleness": "auto"}),
     "natural-gradient": Preset("critic", "batch", "natural", False, 32, 64, _NPG),
     "trpo": Preset("critic", "batch", "trust-region", False, 32, 64, _TRPO),
     "quasi-newton": Preset("critic", "batch", "quasi-newton", False, 32, 64, _QUASI_NEWTON),
@@ -101,6 +102,7 @@ METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset.set
 
 # A key on the left has an effect only while the key on the right has one of those values.
 CONDITIONS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "momentum": ("optimizer", ("adam",)),
     "epsilon": ("exploration", ("epsilon-greedy",)),
     "exploration_steps": ("exploration", ("epsilon-greedy",)),
     "temperature": ("exploration", ("softmax",)),

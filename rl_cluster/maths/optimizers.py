@@ -4,7 +4,7 @@ import numpy as np
 
 from rl_cluster.errors import NonFinite
 
-ADAM_DECAYS = (0.9, 0.999)
+ADAM_DECAY = 0.999
 RMSPROP_DECAY = 0.99
 EPSILON = 1e-8
 
@@ -18,8 +18,8 @@ class Optimizer:
             "square": np.zeros(0 if kind == "sgd" else size, np.float32),
         }
 
-    def step(self, gradient: np.ndarray, max_norm: float = 0) -> np.ndarray:
-        """What to subtract from the weights at a step size of 1. A `max_norm` of 0 clips nothing."""
+    def step(self, gradient: np.ndarray, max_norm: float = 0, momentum: float = 0.9) -> np.ndarray:
+        """What to subtract at a step size of 1. A `max_norm` of 0 clips nothing; `momentum` is Adam's β₁."""
         norm = float(np.sqrt(gradient @ gradient))
         if not np.isfinite(norm):
             raise NonFinite("the gradient is not finite")
@@ -28,7 +28,7 @@ class Optimizer:
         if self.kind == "sgd":
             return gradient
         mean, square, steps = self.state["mean"], self.state["square"], int(self.state["steps"][0])
-        first, second = ADAM_DECAYS if self.kind == "adam" else (0, RMSPROP_DECAY)
+        first, second = (momentum, ADAM_DECAY) if self.kind == "adam" else (0, RMSPROP_DECAY)
         # In place throughout: for a large network, new arrays cost as much as the arithmetic.
         work = np.square(gradient)
         work -= square

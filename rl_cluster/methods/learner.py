@@ -15,6 +15,9 @@ from rl_cluster.maths.optimizers import Optimizer
 from rl_cluster.methods.batch import Batch
 from rl_cluster.methods.estimators import action_value_targets, baseline_estimate, critic_estimate
 
+# A critic with weights of its own steps this much further than the policy; one that lags sends it astray.
+CRITIC_LEAD = 2.5
+
 
 @dataclass(frozen=True)
 class Context:
@@ -23,7 +26,7 @@ class Context:
     version: int
     statistics: Statistics
     rate: float = 1.0  # The schedule's factor on the step sizes.
-    peers: int = 1  # How many pushes make one update.
+    peers: int = 1  # How many workers' rollouts make up one batch.
 
 
 class Descent:
@@ -42,12 +45,11 @@ class Descent:
             optimizer = self._optimizers[part] = Optimizer(kind, place.stop - place.start)
             for name, fresh in optimizer.state.items():
                 optimizer.state[name] = self.state.setdefault(f"{part}.{name}", fresh)
-        change = self._optimizers[part].step(gradient[place], job.max_grad_norm)
+        change = self._optimizers[part].step(gradient[place], job.max_grad_norm, job.momentum)
         split = self.parts["critic"].start - place.start
         change[:split] *= -rate * job.learning_rate
-        change[split:] *= -rate * (
-            job.learning_rate if job.critic_learning_rate == "auto" else job.critic_learning_rate
-        )
+        critic_rate = job.critic_learning_rate
+        change[split:] *= -rate * (CRITIC_LEAD * job.learning_rate if critic_rate == "auto" else critic_rate)
         return change
 
 

@@ -13,12 +13,13 @@ from rl_cluster.job import Job
 from rl_cluster.maths.moments import Statistics
 from rl_cluster.methods.batch_rules import improve
 from rl_cluster.methods.learner import Context, Descent, Learner
+from rl_cluster.methods.reuse import damping
 from rl_cluster.methods.search import SEARCHES
 
 
 class Contribution(NamedTuple):
     payload: Any
-    staleness: int
+    delay: float  # For a change in weights: the full steps that the master has taken since its copy.
 
 
 class Order(NamedTuple):
@@ -53,7 +54,7 @@ class Updater:
                 change = self.descent.change(self.job, _mean(payloads), context.rate)
                 return np.add(change, weights, out=change)
             case "change":
-                return weights + self._combined(parts)
+                return weights + sum(damping(part.delay) * part.payload for part in parts)
             case "batch":
                 learner = self._learner
                 learner.job = self.job
@@ -72,10 +73,6 @@ class Updater:
     @cached_property
     def _learner(self) -> Learner:
         return Learner(self.job, Network(self.architecture, self.job.workdir), self.rng, self.state)
-
-    def _combined(self, parts: list[Contribution]) -> np.ndarray:
-        staleness = sum(part.staleness for part in parts) / len(parts)
-        return _mean([part.payload for part in parts]) / (1 + staleness) ** 0.5
 
     def _search(self, weights: np.ndarray, payloads: list[dict[int, list[float]]]) -> np.ndarray:
         for payload in payloads:

@@ -16,6 +16,7 @@ class Tally:
     """What a worker saw and spent on the way to one push."""
 
     steps: int = 0
+    reused: int = 0  # Samples in the clipped steps behind a change in weights.
     episodes: list[Episode] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
@@ -29,9 +30,9 @@ class Push:
     sequence: int  # Rises with each push, so that a repeat is known.
     generation: int  # Rises when the server starts from a checkpoint, which rolls versions back.
     version: int  # Of the weights that were used.
-    payload: Any
+    payload: Any  # None: only a tally, and a request for fresh weights.
     tally: Tally
-    fault: str | None = None  # Why there is no payload.
+    fault: str | None = None  # Why a payload is missing.
 
 
 @dataclass

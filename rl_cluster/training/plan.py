@@ -55,8 +55,12 @@ class Plan:
 
     @property
     def rollout_steps(self) -> int:
-        steps = self.job.rollout_steps
-        return steps if isinstance(steps, int) else self.job.preset.steps or 0
+        job, preset = self.job, self.job.preset
+        if isinstance(job.rollout_steps, int):
+            return job.rollout_steps
+        # Past one environment each, only shorter rollouts keep the experience that is being reused fresh.
+        crowded = preset.sends == "change" and job.worker_range[0] >= 2 * preset.envs
+        return (preset.steps or 0) // (2 if crowded else 1)
 
     def env_index(self, worker: int) -> int:
         """The index of a worker's first environment. Evaluation counts as the worker after the last."""

@@ -51,13 +51,14 @@ class Progress:
         stop = self.job.stop
         return min(1.0, max(self.steps / (stop.steps or math.inf), self.seconds / (stop.seconds or math.inf)))
 
-    def add(self, tally: Tally, staleness: int) -> None:
+    def add(self, tally: Tally, staleness: int | None) -> None:
         self.counts["steps"] += tally.steps
         self.counts["episodes"] += len(tally.episodes)
         self.recent.extend(tally.episodes)
         if self.job.stop.info.keys() - self._info_keys:
             self._info_keys.update(*(episode.info for episode in tally.episodes))
-        self._staleness.append(staleness)
+        if staleness is not None:
+            self._staleness.append(staleness)
         self._spent.update(tally.seconds)
         self.add_losses(tally.losses)
 

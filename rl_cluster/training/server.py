@@ -18,6 +18,8 @@ from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
 # So many non-finite pushes within so many end the run.
 FAULT_LIMIT, FAULT_WINDOW = 5, 1000
+# A push this many times as stale as the usual one is dropped.
+STALENESS_MARGIN = 16
 
 
 @dataclass
@@ -90,10 +92,11 @@ class ParameterServer:
         counts, member = self.progress.counts, self._member(push.worker, push.incarnation)
         if self.stop_reason:
             return {push.worker: self._reply(push.worker, push.incarnation)}
-        counts["gradients_pushed"] += 1
+        counted = push.payload is not None or push.fault is not None
+        counts["gradients_pushed"] += counted
         if not member or push.sequence <= member.sequence or push.generation != self.generation:
             # From a replaced worker, a repeat, or from before a rollback.
-            counts["gradients_dropped"] += 1
+            counts["gradients_dropped"] += counted
             waits = member and push.worker in self._held
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
         member.sequence, member.moved_at = push.sequence, monotonic()
@@ -101,7 +104,11 @@ class ParameterServer:
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
-        self._gather(push)
+        if counted:
+            self._gather(push)
+        else:
+            self.progress.add(push.tally, None)
+            self._absorb(push.tally.statistics)
         if len(self._gathered) >= self._pushes_per_update():
             self._update()
         self._review()
@@ -111,7 +118,14 @@ class ParameterServer:
         """Averaging half the workers' pushes keeps staleness near two updates, however many workers there are."""
         if not self.job.preset.asynchronous:
             return len(self.members)
+        if self.job.preset.sends == "change":
+            return 1
         return max(1, len(self.members) // 2) if self.job.pushes_per_update == "auto" else self.job.pushes_per_update
+
+    def _max_staleness(self) -> int:
+        if self.job.max_staleness != "auto":
+            return self.job.max_staleness
+        return STALENESS_MARGIN * max(2, len(self.members) // self._pushes_per_update())
 
     def _close_round(self) -> dict[int, Reply]:
         if not self._held or self._held.keys() != self.members.keys():
@@ -132,7 +146,7 @@ class ParameterServer:
             self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
             return
         self.progress.add(push.tally, staleness)
-        if staleness > self.job.max_staleness:
+        if staleness > self._max_staleness():
             self.progress.counts["gradients_dropped"] += 1
             self._absorb(push.tally.statistics)
         else:
@@ -152,7 +166,9 @@ class ParameterServer:
             return
         started = monotonic()
         own: Statistics = reduce(merged, (push.tally.statistics for push, _ in gathered))
-        parts = [Contribution(push.payload, staleness) for push, staleness in gathered]
+        parts = [
+            Contribution(push.payload, age * push.tally.reused / self.job.minibatch_size) for push, age in gathered
+        ]
         try:
             with np.errstate(all="ignore"):
                 weights = self.updater.update(self.weights, parts, self._context(), own)
@@ -163,7 +179,6 @@ class ParameterServer:
             return
         # Replaced, never changed in place: replies and snapshots hold on to the old ones.
         self.weights = weights
-        self.statistics = {name: moments for name, moments in self.statistics.items() if name != "advantages"}
         self._absorb(own)
         self.progress.counts["gradients_applied"] += len(gathered)
         self.progress.counts["updates"] += 1
@@ -174,6 +189,9 @@ class ParameterServer:
 
     def _absorb(self, statistics: Statistics) -> None:
         self.statistics = merged(self.statistics, statistics)
+        if advantages := statistics.get("advantages"):
+            window = advantages.size * (self._context().peers if self.job.preset.sends == "change" else 1)
+            self.statistics["advantages"] = self.statistics["advantages"].at_most(window)
         if rewards := self.statistics.get("rewards"):
             self.progress.rewards = self.statistics["rewards"] = rewards.at_most(REWARD_WINDOW)
 
@@ -214,7 +232,7 @@ class ParameterServer:
         return 1 - self.progress.fraction if self.job.schedule == "linear" else 1.0
 
     def _context(self) -> Context:
-        peers = self._pushes_per_update() if self.job.preset.sends != "batch" else 1
+        peers = {"batch": 1, "change": len(self.members)}.get(self.job.preset.sends, self._pushes_per_update())
         return Context(self.version, self.statistics, self._rate(), peers)
 
     def _reply(self, worker: int, incarnation: int) -> Reply:

@@ -12,6 +12,8 @@ from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.worker import Worker
 
 POLL_SECONDS = 0.25
+# In simulated time, learning from a sample once costs this share of an environment step.
+SAMPLE_EFFORT = 0.15
 
 
 class ServerLost(Exception):
@@ -80,7 +82,8 @@ class LocalTeam:
             index, reply = self._ready.pop(0)
             with users_code(f"worker {index}"):
                 push = self.workers[index].work(reply)
-            heapq.heappush(self._in_flight, (self._now + self._rng.lognormal(0, 0.2), index, push))
+            effort = 1 + push.tally.steps + SAMPLE_EFFORT * push.tally.reused
+            heapq.heappush(self._in_flight, (self._now + effort * self._rng.lognormal(0, 0.2), index, push))
         else:
             self._now, _, push = heapq.heappop(self._in_flight)
             self._ready += self.server.push(push).items()

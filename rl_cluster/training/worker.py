@@ -14,8 +14,8 @@ from rl_cluster.envs.task import open_batch
 from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Moments, merged
 from rl_cluster.maths.returns import lambda_returns
-from rl_cluster.methods.batch_rules import improve
 from rl_cluster.methods.learner import Learner
+from rl_cluster.methods.reuse import Reuse
 from rl_cluster.training.messages import Push, Reply, Tally
 from rl_cluster.training.plan import Plan, exploration
 
@@ -36,6 +36,7 @@ class Worker:
         )
         watch.in_environment = False
         self.collector = Collector(batch, self.network, self.rng)
+        self._reuse: Reuse | None = None
         self._sequence = 0
         self._settings: dict[str, Any] = {}
         self._running_returns = np.zeros(batch.size)
@@ -47,16 +48,17 @@ class Worker:
             self._settings = reply.settings
             self.learner.job = self.plan.job.model_copy(update=reply.settings)
         self.network.load(reply.weights)
-        self.network.normaliser.load(reply.context.statistics)
         collector.episodes, collector.environment_seconds = [], 0.0
         tally, payload, fault = Tally(episodes=collector.episodes), None, None
         try:
             if self.plan.job.preset.sends == "score":
                 payload = self._score(reply, tally)
+            elif self._reuse and self._reuse.samples_left:
+                payload = self._change(self._reuse, reply, tally)
             else:
                 payload = self._learn(reply, self._measured(self._collect(reply, stretch), tally), tally)
         except NonFinite as error:
-            tally, fault = Tally(), str(error)
+            tally, fault, self._reuse = Tally(), str(error), None
         environment = collector.environment_seconds
         tally.seconds = {"environment": environment, "gradient": perf_counter() - started - environment}
         self._sequence += 1
@@ -72,6 +74,7 @@ class Worker:
         )
 
     def _collect(self, reply: Reply, stretch: int) -> Rollout:
+        self.network.normaliser.load(reply.context.statistics)
         choose = partial(Distribution.sample, rng=self.rng, exploration=exploration(self.learner.job, reply.steps))
         if self.plan.job.whole_episodes:
             return self.collector.whole_episodes(choose, self.plan.episodes_of(self.index))
@@ -114,14 +117,21 @@ class Worker:
             if sends == "gradient":
                 payload = learner.rollout_gradient(rollout)
             else:
-                improve(learner, rollout)
-                payload = self.network.weights - reply.weights
+                # The weights have aged during the rollout, so the steps wait for the next reply.
+                payload, self._reuse = None, Reuse(learner, rollout, reply.context.peers)
         tally.losses = learner.losses
         if learner.advantages.size:
             tally.statistics["advantages"] = learner.advantages
         return payload
 
+    def _change(self, reuse: Reuse, reply: Reply, tally: Tally) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            tally.reused = reuse.advance()
+            tally.losses = dict(self.learner.losses)
+            return self.network.weights - reply.weights
+
     def _score(self, reply: Reply, tally: Tally) -> dict[int, list[float]]:
+        self.network.normaliser.load(reply.context.statistics)
         returns: dict[int, list[float]] = {}
         for order in reply.orders:
             self.network.load(order.weights)
