@@ -1,6 +1,7 @@
 """Environments that keep their own record of what happened to them, to hold against the trainer's."""
 
 import os
+import time
 from pathlib import Path
 
 import gymnasium
@@ -60,9 +61,10 @@ class ShortOrLong(gymnasium.Env):
 class Tracked(gymnasium.Wrapper):
     """Has a file in `folder` for as long as it is open. Its first step writes the process's thread count there."""
 
-    def __init__(self, env, folder):
+    def __init__(self, env, folder, close_seconds=0):
         super().__init__(env)
         self.file, self.stepped = Path(folder, f"{os.getpid()}-{id(self)}"), False
+        self.close_seconds = close_seconds
         self.file.touch()
 
     def step(self, action):
@@ -72,5 +74,6 @@ class Tracked(gymnasium.Wrapper):
         return self.env.step(action)
 
     def close(self):
+        time.sleep(self.close_seconds * self.stepped)
         self.file.unlink()
         super().close()

@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from rl_cluster.job import Job
 
 JobAndOverrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[JOB] [KEY=VALUE]...", help="A job file, keys to set, or both.")
+    list[str] | None,
+    typer.Argument(metavar="JOB | KEY=VALUE", help="A job file, then keys to set; either can be left out."),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job keys to change.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Job keys to change.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write.  [default: a new one in ./runs]")]
 Address = Annotated[

@@ -1,0 +1,92 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from rl_cluster import Run
+from rl_cluster.runs.checkpoints import has_checkpoint, load_checkpoint
+from tests.commands import alive, ended, rl_cluster, started, wait_until
+
+ON_RAY = ["workers=2", "cpus_per_worker=0.5"]
+ENDLESS = ["train", "env=CartPole-v1", "envs_per_worker=4", "stop.steps=1e12", "--out", "run"]
+# Dies as kill -9 would have it, between the two files of the eighth checkpoint.
+DIES_IN_A_SAVE = """
+import itertools, os, signal
+from rl_cluster.cli.main import main
+from rl_cluster.runs import checkpoints
+write, writes = checkpoints.write_durably, itertools.count(1)
+checkpoints.write_durably = lambda *given: os.kill(os.getpid(), 9) if next(writes) == 16 else write(*given)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "team", "close_seconds"),
+    [
+        pytest.param(signal.SIGINT, os.killpg, ON_RAY, 0, id="Ctrl-C"),
+        pytest.param(signal.SIGTERM, os.killpg, ON_RAY, 0, id="SIGTERM to the group"),
+        # Left to itself, Ray aborts a process 3 s after SIGTERM.
+        pytest.param(signal.SIGTERM, os.kill, ON_RAY, 1, id="SIGTERM, slow to close", marks=pytest.mark.slow),
+        pytest.param(signal.SIGINT, os.killpg, ["workers=0"], 0, id="Ctrl-C in one process"),
+    ],
+)
+def test_a_signal_saves_closes_and_says_how_to_go_on(tmp_path, number, send, team, close_seconds):
+    run, envs = Run(tmp_path / "run"), tmp_path / "envs"
+    envs.mkdir()
+    wrapper = {"name": "tests.witnesses:Tracked", "kwargs": {"folder": str(envs), "close_seconds": close_seconds}}
+    tracked = f"wrappers=[{json.dumps(wrapper)}]"
+    with started(*ENDLESS, *team, tracked, "checkpoint_seconds=1000", cwd=tmp_path) as process:
+        wait_until(lambda: process.poll() or (run.metrics and all(path.read_text() for path in envs.iterdir())))
+        assert {path.read_text() for path in envs.iterdir()} == {"1"}  # Compute threads in each worker.
+        descendants, steps = process.children(recursive=True), run.metrics[-1]["steps"]
+        send(process.pid, number)
+        result = ended(process)
+    assert result.returncode == 128 + number and "rl-cluster resume run" in result.stdout, result.stderr
+    assert all(line.startswith("steps ") for line in result.stderr.splitlines()[1:]), result.stderr
+    assert load_checkpoint(run.path).snapshot.record["steps"] == run.summary["steps"] >= steps
+    assert run.summary["status"] == "interrupted"
+    assert not list(envs.iterdir())
+    wait_until(lambda: not any(map(alive, descendants)))
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_ray_starts_leaves_nothing_running(tmp_path):
+    with started(*ENDLESS, *ON_RAY, cwd=tmp_path) as process:
+        wait_until(lambda: len(process.children(recursive=True)) >= 2)
+        descendants = process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        result = ended(process)
+    assert result.returncode == 130 and "Traceback" not in result.stderr
+    wait_until(lambda: not any(map(alive, descendants)))
+
+
+def test_after_kill_9_nothing_is_left_running_and_the_run_resumes(tmp_path):
+    run = Run(tmp_path / "run")
+    with started(*ENDLESS, *ON_RAY, "checkpoint_seconds=0.1", cwd=tmp_path) as process:
+        wait_until(lambda: process.poll() or (has_checkpoint(run.path, "best") and len(run.metrics) > 2))
+        rival = rl_cluster("resume", "run", cwd=tmp_path)
+        descendants = process.children(recursive=True)
+        process.kill()
+        wait_until(lambda: not any(map(alive, descendants)))
+    assert rival.returncode == 2 and "a live run is writing" in rival.stderr
+    steps = load_checkpoint(run.path).snapshot.record["steps"]
+    assert steps > 0 and len(descendants) >= 5
+    assert rl_cluster("resume", "run", "workers=0", f"stop.steps={steps + 1000}", cwd=tmp_path).returncode == 0
+    assert steps + 1000 <= run.summary["steps"] < steps + 1500
+
+
+def test_after_kill_9_during_a_save_all_continues(tmp_path):
+    run, words = Run(tmp_path / "run"), ["workers=0", "stop.steps=20000", "schedule=linear", "learning_rate=1e-3"]
+    words = ["train", "env=CartPole-v1", *words, "checkpoint_seconds=1e-6", "--out", "run"]
+    assert rl_cluster(*words, cwd=tmp_path, command=[sys.executable, "-c", DIES_IN_A_SAVE]).returncode == -9
+    saved, best = load_checkpoint(run.path).snapshot.record, load_checkpoint(run.path, "best").snapshot.record
+    assert 0 < saved["steps"] < run.metrics[-1]["steps"] < 20_000 and (run.path / "checkpoints/.partial").exists()
+    assert rl_cluster("resume", "run", cwd=tmp_path).returncode == 0
+    steps = [row["steps"] for row in run.metrics]
+    assert steps == sorted(set(steps)) and steps[-1] >= 20_000
+    rates = [row["learning_rate"] for row in run.metrics]
+    assert rates == pytest.approx([1e-3 * max(0, 1 - done / 20_000) for done in steps])
+    assert load_checkpoint(run.path).snapshot.rule["all.steps"] == run.summary["updates"] > saved["updates"]
+    assert run.summary["best"]["score"] >= best["best_score"][1]
