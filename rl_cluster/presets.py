@@ -58,10 +58,10 @@ _ONLINE = {key: value for key, value in _A2C.items() if key not in ("rollout_ste
 del _ONLINE["critic_targets"], _ONLINE["value_weight"]
 _ONLINE |= {"momentum": 0.9, "learning_rate": 5e-4, "critic_learning_rate": 3e-3, "normalize_advantages": False}
 _Q_LEARNING = (_ROLLOUTS | _FIRST_ORDER | _ASYNCHRONOUS) | {
-    "gae_lambda": 1.0,
-    "learning_rate": 2e-3,
+    "gae_lambda": 0.9,
+    "learning_rate": 1e-3,
     "exploration": "epsilon-greedy",
-    "epsilon": 0.05,
+    "epsilon": 0.1,
     "exploration_steps": 100_000,
     "temperature": 0.01,
     "target_period": 5,

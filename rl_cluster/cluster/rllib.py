@@ -334,6 +334,7 @@ class RllibTeam:
         status.workers *= runners
         for report in status.reports:
             report["workers"] *= runners
+            report["staleness_max"] = None  # RLlib gives only a mean.
         return status
 
     def snapshot(self) -> Snapshot:
