@@ -75,7 +75,7 @@ def status(
 def _line(row: dict[str, Any]) -> str:
     score = "-" if row["return_mean"] is None else f"{row['return_mean']:.5g}"
     restarts = row["worker_restarts"] + row["server_restarts"]
-    trials = f"  {row['trials_finished']} of {row['trials']} trials finished" if "trials" in row else ""
+    trials = f"  {row['trials_scored']} of {row['trials']} trials scored" if "trials" in row else ""
     return f"{row['id']:22}{row['status']:11}{row['steps']:>13,}{score:>10}{row['workers']:>9}{restarts:>10}{trials}"
 
 

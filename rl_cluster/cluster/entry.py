@@ -40,7 +40,6 @@ def main(words: list[str]) -> None:
         arguments = [str(shipped / "job.yaml"), "--out", str(folder), *overrides, *rest]
     # The command sends the run's own copy of the code to its workers, in place of this job's files.
     os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # It would report a stop as if it were a crash.
     os.execv(sys.executable, [sys.executable, "-m", "rl_cluster", command, *arguments])
 
 

@@ -27,6 +27,7 @@ def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> 
     os.environ.pop("RAY_ADDRESS", None)
     os.environ |= {
         "RAY_AUTH_MODE": "token",
+        "RAY_worker_niceness": "0",
         "GRPC_VERBOSITY": "ERROR",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Read at import: keeps Ray on loopback.

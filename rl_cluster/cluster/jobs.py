@@ -23,11 +23,11 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from rl_cluster.cluster.entry import LINK
 from rl_cluster.cluster.shipping import runtime_env
-from rl_cluster.cluster.submission import Submission
+from rl_cluster.cluster.submission import Submission, whole_job
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import make_job, parse_overrides, read_settings, with_overrides
-from rl_cluster.runs.storage import CODE, Source, Stored
+from rl_cluster.job_file import make_job, parse_overrides, read_settings
+from rl_cluster.runs.storage import Source, Stored
 
 SAVE_SECONDS = 60  # How long a stopped job may take to save before Ray kills it.
 POLL_SECONDS = 0.3
@@ -99,7 +99,7 @@ class Service(JobSubmissionClient):
         """`words` are for entry.py. A job that brings no files has its code on the head already."""
         with runtime_env(job, bool(files), files) as env:
             env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"] = str(SAVE_SECONDS)
-            address = ["--address", "auto"] if words and (job.workers or job.tune) else []
+            address = ["--address", "auto"] if words and (job.workers or job.tune is not None) else []
             command = shlex.join(["exec", "python", "-m", "rl_cluster.cluster.entry", *words, *address])
             metadata = {LINK: words[0]} if words else None
             return self.submit_job(entrypoint=command, submission_id=ray_id, runtime_env=env, metadata=metadata)
@@ -132,7 +132,7 @@ class Service(JobSubmissionClient):
 
     def submit(self, submission: Submission) -> str:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        return self._launch(name, [name, "tune" if submission.job.tune else "train"], *submission)
+        return self._launch(name, [name, "train" if submission.job.tune is None else "tune"], *submission)
 
     def resume(self, run: str, words: list[str]) -> str:
         """Continues the run with this id, or the one at this storage URI."""
@@ -144,8 +144,11 @@ class Service(JobSubmissionClient):
             raise JobError(f"{source.name} has no run to continue; submit its job again")
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(source.read("job.yaml"))
-            job = make_job(with_overrides(read_settings(file.name), parse_overrides(words)))
+            job, _ = whole_job(read_settings(file.name), parse_overrides(words))
         storage = run if isinstance(source, Stored) else ""
+        self._expose_runs()
+        if storage and self.files(f"{source.name}/job.yaml"):
+            raise JobError(f"this head has that run already; continue it with --resume {source.name}")
         self._launch(f"{source.name}.{len(attempts) + 1}", [source.name, "resume", storage, *words], job, {})
         return source.name
 
@@ -163,25 +166,24 @@ class Service(JobSubmissionClient):
         return [self._status(name, attempts.get(name, [])) for name in sorted(names)]
 
     def _status(self, name: str, attempts: list[JobDetails]) -> dict[str, Any]:
-        files = self.files(f"{name}/summary.json")
-        trial_files = [path for path in self.files(f"{name}/*/summary.json") if f"/{CODE}/" not in path]
-        summaries = [json.loads(self.read(path)) for path in trial_files or files]
-        outcomes = [summary["status"] for summary in summaries]
+        """Ray has the last word on the state, since a driver that was killed leaves its summary saying `running`."""
+        summary = next(iter(self._summaries(name)), {})
         if attempts:
-            state = attempts[-1].status.value
-            message = attempts[-1].message if state == "FAILED" else None
+            state, message = attempts[-1].status.value, attempts[-1].message
         else:  # The head has restarted since, and only the folder can tell.
-            outcome = json.loads(self.read(files[0]))["status"] if files else None
-            state = {"finished": "SUCCEEDED", "interrupted": "STOPPED"}.get(outcome or "", "FAILED")
-            message = "the head went down while this job ran" if outcome in (None, "running") else None
-        error = summaries[0].get("error") if summaries and not trial_files else None
-        scores = [summary["return_mean"] for summary in summaries if summary.get("return_mean") is not None]
+            state = {"finished": "SUCCEEDED", "interrupted": "STOPPED"}.get(summary.get("status", ""), "FAILED")
+            message = summary.get("error") or "the head went down while this job ran"
+        runs = self._summaries(f"{name}/*-seed*") if "trials" in summary else [summary]
+        scores = [run["return_mean"] for run in runs if run.get("return_mean") is not None]
         row = {"id": name, "status": state, "return_mean": max(scores, default=None)}
         for key in ("steps", "workers", "worker_restarts", "server_restarts"):
-            row[key] = sum(summary.get(key) or 0 for summary in summaries)
-        row |= {"workers": row["workers"] if state == "RUNNING" else 0}
-        row |= {"message": (error or message) if state == "FAILED" else None}
-        return row | ({"trials": len(outcomes), "trials_finished": outcomes.count("finished")} if trial_files else {})
+            row[key] = sum(run.get(key) or 0 for run in runs)
+        row["workers"] = row["workers"] if state == "RUNNING" else 0
+        row["message"] = message if state == "FAILED" else None
+        return row | {key: summary[key] for key in ("trials", "trials_scored", "trials_failed") if key in summary}
+
+    def _summaries(self, folders: str) -> list[dict[str, Any]]:
+        return [json.loads(self.read(path)) for path in self.files(f"{folders}/summary.json")]
 
     def logs(self, name: str, follow: bool) -> Iterator[str]:
         attempts = self._find(name)

@@ -60,7 +60,8 @@ def _signals_left_alone() -> Iterator[None]:
 
 
 def connect(job: Job, address: str) -> None:
-    with _signals_left_alone(), runtime_env(job) as shipped:
+    # The run reports each loss itself; Ray would add pages of its nodes' logs.
+    with _signals_left_alone(), patch("ray._private.worker.listen_error_messages"), runtime_env(job) as shipped:
         try:
             host, _, port = address.rpartition(":")
             if port.isdigit() and "/" not in host:  # Ray would try a closed port for minutes.

@@ -18,21 +18,36 @@ class Submission(NamedTuple):
     files: dict[str, bytes]  # To send beside the user's folder.
 
 
+def whole_job(settings: dict[str, Any], overrides: dict[str, Any]) -> tuple[Job, Any]:
+    """The job, and its design if it is a sweep."""
+    if with_overrides(settings, overrides).get("tune") is None:
+        return make_job(with_overrides(settings, overrides)), None
+    from rl_cluster.sweeps.folder import design_for
+
+    design = design_for(settings, overrides, None)
+    return design.whole, design
+
+
 def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
-    settings = with_overrides(read_settings(path) if path else {}, overrides)
-    job = make_job(settings)
+    settings = read_settings(path) if path else {}
+    job, design = whole_job(settings, overrides)
     from rl_cluster.runs.checkpoints import load_checkpoint
     from rl_cluster.runs.preparation import prepare
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            prepare(job.model_copy(update={"gpus_per_worker": 0}))
+            if design:
+                from rl_cluster.cluster.sweeping import check_environments
+
+                check_environments(design)
+            else:
+                prepare(job.model_copy(update={"gpus_per_worker": 0}))
     except (JobError, RunFailed) as error:
         if not (job.pip and any(sign in str(error) for sign in ("No module named", "no module", "extra"))):
             raise
         print("the environment needs the job's pip packages, so the cluster will check it", file=sys.stderr)
     # The keys go as the user gave them, so that the defaults are the head's.
-    files = {"job.yaml": dump_job(settings).encode()}
+    files = {"job.yaml": dump_job(with_overrides(settings, overrides)).encode()}
     if job.init_from:
         checkpoint = load_checkpoint(Path(job.init_from)).path
         for file in checkpoint.iterdir():

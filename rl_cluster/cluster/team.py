@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_cluster.cluster.actors import AWAITED, RemoteServer, RemoteWorker, pack
-from rl_cluster.cluster.capacity import live_nodes, may_grow, shortage
+from rl_cluster.cluster.capacity import may_grow, shortage
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.plan import Plan
@@ -34,6 +34,7 @@ class Slot:
     actor: Any
     incarnation: int
     placing: Any  # Resolves once the actor has a process.
+    lost_nodes: int  # How many the cluster was known to have lost when this worker was asked for.
     node: tuple[str, str] | None = None  # Id and address.
     running: Any = None
     due_since: float = 0.0  # Since when it could have joined the server.
@@ -52,6 +53,7 @@ class RayTeam:
         self._parcel = pack(plan)
         self._incarnations = count()
         self._settings: dict[str, Any] = {}
+        self._lost_nodes = 0
         self._was_whole = False
         self._whole_at = self._served_at = monotonic()
         self._told_of_wait = False
@@ -88,7 +90,7 @@ class RayTeam:
                 scheduling_strategy=None if ray.util.get_current_placement_group() else "SPREAD",
             ).remote()
         )
-        return Slot(actor, next(self._incarnations), actor.node.remote())
+        return Slot(actor, next(self._incarnations), actor.node.remote(), self._lost_nodes)
 
     def _run(self, index: int) -> None:
         slot = self.slots[index]
@@ -144,8 +146,14 @@ class RayTeam:
             outcome = RunFailed(f"worker {index} could not get the job's files or pip packages:\n{error}")
         except ray.exceptions.RayError as error:
             outcome = RunFailed(f"worker {index} died ({type(error).__name__})")
-            if slot.node and slot.node[0] not in {node["NodeID"] for node in live_nodes()}:
+            lost = {node["NodeID"] for node in ray.nodes() if not node["Alive"]}
+            self._lost_nodes = len(lost)
+            if slot.node and slot.node[0] in lost:
                 outcome, slot.failures = RunFailed(f"worker {index} was lost with its node, {slot.node[1]}"), -1
+            elif not slot.node and len(lost) > slot.lost_nodes:  # It only stood in that node's queue.
+                self.slots[index] = self._new_slot()
+                self._run(index)
+                return
         if isinstance(outcome, JobError):
             raise outcome
         if isinstance(outcome, Exception):

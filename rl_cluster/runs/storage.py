@@ -1,7 +1,6 @@
 """Run folders that are elsewhere: mirrored to storage that pyarrow knows, and copied home."""
 
 import os
-import shutil
 import sys
 import tempfile
 import threading
@@ -128,33 +127,43 @@ def copy_home(source: Source, out: Path) -> None:
         if not ours or any(path.stat().st_mtime_ns > receipt.stat().st_mtime_ns for path in written):
             raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
     out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetching-") as scratch:
-        copy = Path(scratch, "run")
-        _download(source, copy)
-        for path in [*copy.rglob("job.yaml"), *copy.glob("best.yaml")]:
-            if not path.is_relative_to(copy / CODE):
-                _point_at_code(path, copy, source.name)
-        (copy / RECEIPT).write_text(source.name)
-        with suppress(FileNotFoundError):
-            out.rename(Path(scratch, "earlier"))
-        copy.rename(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetching-") as scratch:
+            copy = Path(scratch, "run")
+            _download(source, copy)
+            for path in [*copy.rglob("job.yaml"), *copy.glob("best.yaml")]:
+                if not path.is_relative_to(copy / CODE):
+                    _point_at_code(path, copy, source.name)
+            (copy / RECEIPT).write_text(source.name)
+            with suppress(FileNotFoundError):
+                out.rename(Path(scratch, "earlier"))
+            copy.rename(out)
+    except OSError as error:
+        raise RunFailed(f"cannot copy {source.name} to {out}: {error}") from None
 
 
 def _download(source: Source, copy: Path) -> None:
-    for _ in range(5):
+    """A live run may drop a checkpoint meanwhile. Then it goes round again, for what can have changed."""
+    have: set[str] = set()
+    for _ in range(10):
         files = _worth_copying(source.files())
         if "job.yaml" not in files:
             raise JobError(f"{source.name} has no run folder: there is no such job, or it has not started")
-        try:
+        for file in have.difference(files):
+            (copy / file).unlink(missing_ok=True)
+            with suppress(OSError):  # Until it is empty.
+                (copy / file).parent.rmdir()
+        with suppress(FileNotFoundError):
             for file in files:
-                if os.pardir in PurePosixPath(file).parts:
+                if os.pardir in PurePosixPath(file).parts or os.path.isabs(file):
                     raise RunFailed(f"{source.name} lists a file outside itself: {file}")
-                (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                (copy / file).write_bytes(source.read(file))
+                if not (file in have and "checkpoints/" in file):
+                    content = source.read(file)
+                    (copy / file).parent.mkdir(parents=True, exist_ok=True)
+                    (copy / file).write_bytes(content)
+                    have.add(file)
             return
-        except FileNotFoundError:  # The live run replaced a checkpoint.
-            shutil.rmtree(copy)
     raise RunFailed(f"{source.name} replaces its checkpoints faster than they download; fetch it when it has ended")
 
 

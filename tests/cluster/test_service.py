@@ -154,3 +154,15 @@ def test_a_job_outlives_its_head(job, tmp_path):
     assert read_summary(folder)["status"] == "interrupted"
     steps = [row["steps"] for row in read_metrics(folder)]
     assert steps == sorted(set(steps)) and steps[0] <= seen
+
+
+@pytest.mark.slow
+def test_a_sweep_is_submitted_extended_and_fetched(head, job, tmp_path):
+    name = head("submit", job, "tune.space.gamma=[0.9,0.99]", "tune.seeds=1")
+    assert head.until(name)["trials_scored"] == 2, head("logs", name)
+    head("submit", "--resume", name, "tune.space.gamma=[0.8,0.9,0.99]")
+    assert head.until(name)["trials_scored"] == 3, head("logs", name)
+    shutil.rmtree(job.parent)
+    head("fetch", name, "--out", tmp_path / "sweep")
+    assert rl_cluster.evaluate(tmp_path / "sweep" / "002-seed1", 1)["mean_return"] == 7
+    assert len(rl_cluster.resume(tmp_path / "sweep", progress=False).summary["ranking"]) == 3

@@ -43,6 +43,7 @@ echo 'hosts: files' > /etc/nsswitch.conf
 rm -f /etc/profile.d/*
 cp /mnt/keys/key.pub {home}/.ssh/authorized_keys
 printf '[global]\\nno-index = true\\nno-build-isolation = false\\n' > {home}/.config/pip/pip.conf
+echo 'export RAY_worker_niceness=0' > {home}/.bashrc
 {python} -m venv --without-pip {venv}
 echo {packages} > $(echo {venv}/lib/*/site-packages)/dependencies.pth
 sed '1c #!{venv}/bin/python' {prefix}/bin/ray > {venv}/bin/ray
@@ -87,6 +88,10 @@ class Namespace:
             printed = out.read()
             assert not (check and status), f"{script}\n{printed[-3000:]}\n{err.read()[-3000:]}"
         return printed
+
+    def path(self, inside):
+        """A file of this host, as seen from outside."""
+        return Path(f"/proc/{self.pid}/root{inside}")
 
     def write(self, path, text):
         self.run(f"mkdir -p $(dirname {path}); printf %s {shlex.quote(text)} > {path}")

@@ -78,3 +78,20 @@ def test_fetching_replaces_only_an_untouched_copy(train, tmp_path):
 def test_a_wrong_uri_is_refused(train, uri, message):
     with pytest.raises(JobError, match=message):
         train(**SHORT, storage=uri)
+
+
+def test_a_copy_is_whole_though_the_run_replaces_its_checkpoints_meanwhile(train, tmp_path):
+    run = train(**SHORT)
+
+    class Live(Stored):
+        reads = 0
+
+        def read(self, file):
+            self.reads += 1
+            if self.reads == 2:
+                rl_cluster.resume(run, progress=False, **{"stop.steps": 9000})
+            return super().read(file)
+
+    copy_home(Live(str(run.path)), tmp_path / "copy")
+    assert contents(tmp_path / "copy") == contents(run.path)
+    assert len(list((tmp_path / "copy" / "checkpoints").iterdir())) == len(list((run.path / "checkpoints").iterdir()))
