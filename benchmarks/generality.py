@@ -74,7 +74,7 @@ class Ours:
         self.team = LocalTeam(self.plan)
         snapshot.record["generation"] = 0
         self.team.start(snapshot)
-        self.team.advance()
+        self.team._hire()
         self.worker = self.team.workers[0]
 
     def update(self):
@@ -108,7 +108,8 @@ class BareCollector:
 
     def __init__(self, collector):
         self.envs, self.network = collector.batch.envs, collector.network
-        self.seen = np.array([env.reset()[0] for env in self.envs])
+        collector._reset()
+        self.seen = collector._features[VECTOR]
         self.totals, self.lengths = np.zeros((2, len(self.envs)))
 
     def steps(self, choose, count):
@@ -134,7 +135,7 @@ class BareCollector:
             for row in ended:
                 self.episodes.append(Episode(float(self.totals[row]), int(self.lengths[row]), {}))
                 self.totals[row] = self.lengths[row] = 0
-        cuts = {(count - 1, row): seen[row] for row in range(size)} | cuts
+        cuts |= {(count - 1, row): seen[row] for row in range(size) if not truncated[-1, row]}
         return Rollout(
             *({VECTOR: observations}, actions, rewards, terminated, truncated, np.ones_like(terminated)),
             *(np.zeros((size, 0)), np.array(list(cuts)).T, {VECTOR: np.array(list(cuts.values()))}, np.zeros(0)),
@@ -153,19 +154,23 @@ def in_turns(first, second, rounds, calls=1):
     return [median(spent[1:]) for spent in times]
 
 
-def convolution_share(update):
+def kernel_shares(update):
+    """The shares of an update that torch spends in convolutions and in matrix products."""
     with torch.profiler.profile() as profile:
         started = perf_counter()  # The profiler's own clock.
         update()
         seconds = perf_counter() - started
-    names = ("aten::convolution", "aten::convolution_backward")
-    return sum(event.cpu_time_total for event in profile.key_averages() if event.key in names) / 1e6 / seconds
+    shares = {event.key: event.cpu_time_total / 1e6 / seconds for event in profile.key_averages()}
+    return shares["aten::convolution"] + shares["aten::convolution_backward"], shares["aten::mm"] + shares.get(
+        "aten::addmm", 0
+    )
 
 
 def plain(scale):
     general, bare = Ours(cartpole, 32, {}), Ours(cartpole, 32, {})
     bare.worker.collector = BareCollector(bare.worker.collector)
-    ours, theirs = in_turns(general.update, bare.update, int(400 * scale))
+    ours, theirs = in_turns(general.update, bare.update, int(800 * scale))
+    assert np.allclose(general.worker.network.weights, bare.worker.network.weights), "the two should do the same work"
     print(f"plain vector: {32 * STEPS / ours:,.0f} steps/s, bare loop {32 * STEPS / theirs:,.0f}", end="; ")
     print(f"loses {1 - theirs / ours:.1%}")
 
@@ -178,8 +183,12 @@ def train(scale):
         print(f"{name}: {peer.steps / mine:,.0f} steps/s, peer {peer.steps / theirs:,.0f}", end="; ")
         print(f"{theirs / mine:.2f}x; weights {weights[0]:,} and {weights[1]:,}")
         if name == "image":
-            shares = [convolution_share(trainer.update) for trainer in (ours, peer)]
-            print(f"  in torch's convolutions: {shares[0]:.0%} of our time, {shares[1]:.0%} of the peer's")
+            for owner, trainer in (("our", ours), ("the peer's", peer)):
+                print(
+                    "  {} time: {:.0%} convolutions, {:.0%} matrix products".format(
+                        owner, *kernel_shares(trainer.update)
+                    )
+                )
 
 
 def act(scale):

@@ -88,50 +88,54 @@ class _Recorder:
     """Writes each step straight into the rollout's arrays, so that an image is held once."""
 
     def __init__(self, capacity: int, state: np.ndarray) -> None:
-        self.capacity, self.length, self.state = capacity, 0, state
-        self.columns: list[np.ndarray] = []
+        self.capacity, self.state = capacity, state
+        self.seen: Features = {}
+        self.steps: list[tuple[np.ndarray, ...]] = []
         self.cuts: list[tuple[np.ndarray, Features, np.ndarray]] = []
 
     def add(self, features: Features, actions: np.ndarray, step: Step, state: np.ndarray) -> None:
-        values = [actions, step.rewards, step.terminated, step.truncated, step.real, *features.values()]
-        if self.length in (0, self.capacity):
-            self._make_room(values)
-        for column, value in zip(self.columns, values, strict=True):
-            column[self.length] = value
-        self.length += 1
+        time = len(self.steps)
+        if time == 0 or time == self.capacity:
+            self._make_room(features, actions)
+        for name, value in features.items():
+            self.seen[name][time] = value
+        self.steps.append((actions, step.rewards, step.terminated, step.truncated, step.real))
         if step.last_features:
             self._cut(step.truncated, step.last_features, state)
 
-    def _make_room(self, values: list[np.ndarray]) -> None:
-        self.capacity = max(self.capacity, 2 * self.length)
-        if self.capacity * sum(value.nbytes for value in values) > MAX_ROLLOUT_BYTES:
+    def _make_room(self, features: Features, actions: np.ndarray) -> None:
+        self.capacity = max(self.capacity, 2 * len(self.steps))
+        if self.capacity * sum(value.nbytes for value in (actions, *features.values())) > MAX_ROLLOUT_BYTES:
             raise JobError(
                 f"a rollout would pass {MAX_ROLLOUT_BYTES >> 30} GiB; lower envs_per_worker or rollout_steps, "
                 "or give the episodes a time limit"
             )
-        earlier, self.columns = self.columns, [np.empty((self.capacity, *v.shape), v.dtype) for v in values]
-        for column, old in zip(self.columns, earlier, strict=False):
-            column[: self.length] = old
+        earlier = self.seen
+        self.seen = {name: np.empty((self.capacity, *value.shape), value.dtype) for name, value in features.items()}
+        for name, old in earlier.items():
+            self.seen[name][: len(old)] = old
 
     def _cut(self, which: np.ndarray, features: Features, state: np.ndarray) -> None:
         rows = which.nonzero()[0]
-        self.cuts.append((np.array([np.full_like(rows, self.length - 1), rows]), features, state[rows]))
+        places = np.empty((2, len(rows)), int)
+        places[0], places[1] = len(self.steps) - 1, rows
+        self.cuts.append((places, features, state[rows]))
 
     def finish(self, features: Features, state: np.ndarray) -> Rollout:
-        actions, rewards, terminated, truncated, real, *seen = (column[: self.length] for column in self.columns)
+        actions, rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
         terminated |= ~real
         going = ~truncated[-1]
-        self._cut(going, {name: value[going] for name, value in features.items()}, state)
+        self._cut(going, {name: value.compress(going, 0) for name, value in features.items()}, state)
         places, cut_features, cut_states = zip(*self.cuts, strict=True)
         return Rollout(
-            dict(zip(features, seen, strict=True)),
+            {name: value[: len(real)] for name, value in self.seen.items()},
             actions,
             rewards,
             terminated,
             truncated,
             real,
             self.state,
-            np.hstack(places),
+            np.concatenate(places, 1),
             _stacked(list(cut_features)),
             np.concatenate(cut_states),
         )

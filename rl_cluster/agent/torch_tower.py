@@ -88,7 +88,7 @@ class TorchTower:
             VECTOR: standardised(features[VECTOR], self._tensor(shift[VECTOR]), self._tensor(scale[VECTOR]), bound)
         }
         for name in self.normaliser.codec.images:
-            image = features[name].to(torch.float32, copy=True, memory_format=self._memory_formats[name])
+            image = features[name].contiguous(memory_format=self._memory_formats[name]).to(torch.float32, copy=True)
             inputs[name] = image.sub_(float(shift[name])).mul_(float(scale[name]))
         encoded, state = self.trunk(inputs, state, starts)
         return run_dense(self.layers, encoded, self.activation)[-1], state

@@ -28,7 +28,7 @@ def convolutions(channels: int, side: int) -> nn.Sequential:
     for layer in layers:
         nn.init.orthogonal_(layer.weight, 2**0.5)
         nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
-    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU(inplace=True))), nn.Flatten())
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU(inplace=True))))
 
 
 class ImageEncoder(nn.Module):
@@ -42,8 +42,9 @@ class ImageEncoder(nn.Module):
         self.has_vector = codec.width > 0
 
     def forward(self, features: dict[str, Tensor]) -> Tensor:
+        # Flattened in the order in which they lie in memory: channels last.
         parts = [
-            stack(channels_first(features[name], layout))
+            stack(channels_first(features[name], layout)).permute(0, 2, 3, 1).flatten(1)
             for stack, (name, layout) in zip(self.stacks, self.layouts.items(), strict=True)
         ]
         parts += [features[VECTOR]] * self.has_vector

@@ -110,6 +110,7 @@ class PlainBatch(EnvBatch):
         self._masks = [np.ones(self.actions.mask_size)] * self.size
         # An observation that is one array needs no taking apart.
         self._whole: Any = None if self.mask_source else self._parts.get("observation")
+        self._nobody = np.zeros(self.size, bool)
         self.envs: list[Any] = []
         with contextlib.ExitStack() as opened:
             for row in range(self.size):
@@ -130,7 +131,7 @@ class PlainBatch(EnvBatch):
         return self.features(self._parts, self._masks)
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
-        rewards, terminated, truncated = np.zeros(self.size), np.zeros(self.size, bool), np.zeros(self.size, bool)
+        rewards, terminated, truncated = [0.0] * self.size, self._nobody, self._nobody
         infos, last_rows = {}, []
         # The loop runs for every step of every environment, so it calls as little as it can.
         each, envs, watch, whole, array = self.actions.each(actions), self.envs, self.watch, self._whole, np.ndarray
@@ -144,8 +145,10 @@ class PlainBatch(EnvBatch):
             if over or cut:
                 infos[row] = info_numbers(info) if info else {}
                 if over:
+                    terminated = terminated.copy()
                     terminated[row] = True
                 else:
+                    truncated = truncated.copy()
                     truncated[row] = True
                     last_rows.append(self._last_features(row, observation, info))
                 observation, info = envs[row].reset()
@@ -154,7 +157,8 @@ class PlainBatch(EnvBatch):
             else:
                 self._see(row, observation, info)
         last = {name: np.concatenate([row[name] for row in last_rows]) for name in last_rows[0]} if last_rows else None
-        return Step(self.features(self._parts, self._masks), rewards, terminated, truncated, active, last, infos)
+        features = self.features(self._parts, self._masks)
+        return Step(features, np.fromiter(rewards, float, self.size), terminated, truncated, active, last, infos)
 
     def _last_features(self, row: int, observation: Any, info: dict[str, Any]) -> Features:
         # Nobody acts on a last observation, so its mask may be absent or empty.

@@ -1,5 +1,6 @@
 """Observations as a network takes them: one float vector, each image as it came, and the action mask."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,8 @@ class ObservationCodec:
             features[name] = np.array(parts[name], self._dtype(leaf))
             if features[name].dtype != np.uint8 and not np.isfinite(features[name]).all():
                 raise NonFinite(f"{name} is not finite")
-        if np.count_nonzero(np.isfinite(vector)) < vector.size:  # Quicker than all().
+        # One product is the quickest look. It overflows for some finite numbers too.
+        if not math.isfinite(np.vdot(vector, vector)) and not np.isfinite(vector).all():
             bad = next(leaf for leaf, columns in self.columns if not np.isfinite(vector[:, columns]).all())
             raise NonFinite(f"{bad.name} is not finite")
         return features
