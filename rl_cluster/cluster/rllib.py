@@ -93,7 +93,9 @@ class Ledger:
         if self.plan.job.normalize_observations and self.vectors:
             seen = np.stack(self.vectors)
             own |= normaliser.measure({VECTOR: seen}, np.ones(seen.shape[:2], bool))
-        tally = Tally(len(self.rewards), self.episodes, own, seconds={"environment": self.seconds})
+        tally = Tally(
+            steps=len(self.rewards), episodes=self.episodes, statistics=own, seconds={"environment": self.seconds}
+        )
         self._begin()
         return tally
 
@@ -286,11 +288,13 @@ class Trainer:
         tallies = self._exchange(reply.context.statistics)
         environment = sum(tally.seconds["environment"] for tally in tallies) / len(tallies)
         tally = Tally(
-            sum(tally.steps for tally in tallies),
-            [episode for tally in tallies for episode in tally.episodes],
-            reduce(merged, (tally.statistics for tally in tallies)),
-            {ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))},
-            {"environment": environment, "gradient": perf_counter() - started - environment},
+            steps=sum(tally.steps for tally in tallies),
+            episodes=[episode for tally in tallies for episode in tally.episodes],
+            statistics=reduce(merged, (tally.statistics for tally in tallies)),
+            losses={
+                ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))
+            },
+            seconds={"environment": environment, "gradient": perf_counter() - started - environment},
         )
         tally.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
         payload = self._saved(reply.weights)

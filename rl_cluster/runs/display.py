@@ -85,7 +85,8 @@ class Display:
         if report:
             facts["steps/s"] = f"{self._rate():,.0f}"
             facts["workers"] = str(status.workers)
-            facts["staleness"] = f"{report['staleness_mean']:.1f} (max {report['staleness_max']})"
+            most = "" if report["staleness_max"] is None else f" (max {report['staleness_max']})"
+            facts["staleness"] = f"{report['staleness_mean']:.1f}{most}"
             facts["bottleneck"] = report["bottleneck"]
         return facts
 
