@@ -152,7 +152,7 @@ class WorkerActor:
 
     def _exchange(self, worker: Worker, server: Any) -> None:
         job = worker.plan.job
-        pace = Pace(job.preset.asynchronous and job.rollout_steps == "auto")
+        pace = Pace(job.preset.asynchronous and job.rollout_steps == "auto" and job.worker_range[1] > 1)
         reply = pickle.loads(ray.get(server.join.remote(worker.index, worker.incarnation)))
         in_flight, waited = None, 0.0
         while not reply.stop:

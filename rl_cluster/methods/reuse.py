@@ -7,6 +7,8 @@ from rl_cluster.agent.rollout import Rollout
 from rl_cluster.methods.learner import Learner
 
 SMALLEST_MINIBATCH = 32
+# Steps that are always a little stale must be a little shorter.
+CAUTION = 0.7
 # So many full steps may pass between a worker's copy of the weights and its push, at no cost to learning.
 HARMLESS_DELAY = 8
 
@@ -17,24 +19,26 @@ def damping(delay: float) -> float:
 
 
 class Reuse:
-    """PPO's epochs over one rollout, in as many instalments as there are other workers.
+    """PPO's epochs over one rollout, in instalments that each start from fresh weights.
 
-    Each instalment starts from fresh weights, so the steps that others take meanwhile stay few.
+    One or two workers take all the steps at once. More would then undo each other's work, so
+    they push each step by itself, or `stretch` steps where the server cannot take so many pushes.
     """
 
-    def __init__(self, learner: Learner, rollout: Rollout, workers: int) -> None:
+    def __init__(self, learner: Learner, rollout: Rollout, workers: int, stretch: int) -> None:
         self.learner, job = learner, learner.job
         batch, _ = learner.estimate(rollout, track=False)
         steps, size = int(rollout.real.sum()), job.minibatch_size
+        self.samples_left = self._instalment = job.epochs * steps
+        self._job, self._rate = job, learner.context.rate
         if workers > 2:
-            size = min(size, max(SMALLEST_MINIBATCH, steps // 2))
-        # Under Adam, a quarter of the minibatch at half the step size learns the same from each sample.
-        self._rate = learner.context.rate * math.sqrt(size / job.minibatch_size)
+            size = min(size, max(SMALLEST_MINIBATCH, steps // (2 * stretch)))
+            self._instalment = size * (stretch - 1) + 1
+            # Momentum that outlives a push is one more delay.
+            self._job = job.model_copy(update={"momentum": 0.0})
+            # Adam learns the same from each sample when its step goes with the root of the minibatch.
+            self._rate *= CAUTION * math.sqrt(size / job.minibatch_size)
         self._minibatches = (some for _ in range(job.epochs) for some in batch.minibatches(size, learner.rng))
-        self.samples_left = job.epochs * steps
-        self._instalment = self.samples_left / max(1, workers - 1)
-        # Momentum that outlives a push is one more delay.
-        self._job = job if workers <= 2 else job.model_copy(update={"momentum": 0.0})
 
     def advance(self) -> int:
         """Moves the learner's network by one instalment, and returns how many samples that took."""

@@ -4,15 +4,17 @@ import math
 from collections import deque
 from statistics import median
 
-MOST_STRETCH = 32
+NEAR_STRETCH, MOST_STRETCH = 4, 32
+WORK_PER_WAIT = 4
 PROBE_EVERY = 25
 # A round trip on one machine takes less than this, and hiding it would gain nothing.
 QUICK_SECONDS = 0.004
 
 
 class Pace:
-    """First the worker keeps a push in flight while it collects; then it lengthens its rollouts to match.
+    """A near server: the worker lengthens a rollout that is hardly dearer than its push.
 
+    A far or busy one: it keeps a push in flight while it collects, and makes its rollouts last as long.
     With a push in flight the round trip cannot be timed, so now and then one is waited for.
     """
 
@@ -37,4 +39,6 @@ class Pace:
         if self.adaptive and len(self._round_trips) == self._round_trips.maxlen:
             usual = median(self._round_trips)
             self._overlap = usual > QUICK_SECONDS and usual > self._work / 8
-            self.stretch = min(MOST_STRETCH, math.ceil(1.2 * usual / self._work)) if self._overlap else 1
+            nearby = min(NEAR_STRETCH, math.ceil(WORK_PER_WAIT * min(usual, QUICK_SECONDS) / self._work))
+            hiding = min(MOST_STRETCH, math.ceil(1.2 * usual / self._work)) if self._overlap else 1
+            self.stretch = max(nearby, hiding)

@@ -56,7 +56,7 @@ class Worker:
             elif self._reuse and self._reuse.samples_left:
                 payload = self._change(self._reuse, reply, tally)
             else:
-                payload = self._learn(reply, self._measured(self._collect(reply, stretch), tally), tally)
+                payload = self._learn(reply, self._measured(self._collect(reply, stretch), tally), tally, stretch)
         except NonFinite as error:
             tally, fault, self._reuse = Tally(), str(error), None
         environment = collector.environment_seconds
@@ -106,7 +106,7 @@ class Worker:
         self._running_returns = sums[-1] * ~ended[-1]
         return sums
 
-    def _learn(self, reply: Reply, rollout: Rollout, tally: Tally) -> Any:
+    def _learn(self, reply: Reply, rollout: Rollout, tally: Tally, stretch: int) -> Any:
         learner, sends = self.learner, self.plan.job.preset.sends
         if sends == "batch":
             return rollout
@@ -118,7 +118,7 @@ class Worker:
                 payload = learner.rollout_gradient(rollout)
             else:
                 # The weights have aged during the rollout, so the steps wait for the next reply.
-                payload, self._reuse = None, Reuse(learner, rollout, reply.context.peers)
+                payload, self._reuse = None, Reuse(learner, rollout, reply.context.peers, stretch)
         tally.losses = learner.losses
         if learner.advantages.size:
             tally.statistics["advantages"] = learner.advantages

@@ -1,0 +1,6 @@
+env: Acrobot-v1
+algorithm: a3c-ppo
+learning_rate: 2e-3
+epochs: 4
+schedule: linear
+stop: {steps: 3e5}
