@@ -47,16 +47,20 @@ def logged_env(task: str) -> gymnasium.Env:
     return Logged(gymnasium.make(task, disable_env_checker=True))
 
 
-def sb3(method: str, task: str, seed: int, envs: int = 1, normalize: bool = False, **settings: Any) -> None:
+def sb3_model(method: str, task: str, seed: int, make: Any, envs: int = 1, normalize: bool = False, **settings: Any):
     import stable_baselines3
     import torch
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
-    env = DummyVecEnv([partial(logged_env, task)] * envs)
+    env = DummyVecEnv([partial(make, task)] * envs)
     if normalize:
         env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    getattr(stable_baselines3, method)("MlpPolicy", env, seed=seed, device="cpu", **settings).learn(FOREVER)
+    return getattr(stable_baselines3, method)("MlpPolicy", env, seed=seed, device="cpu", **settings)
+
+
+def sb3(method: str, task: str, seed: int, **settings: Any) -> None:
+    sb3_model(method, task, seed, logged_env, **settings).learn(FOREVER)
 
 
 def rllib(method: str, task: str, seed: int) -> None:

@@ -25,10 +25,14 @@ OURS = ("a3c-ppo", "a3c")
 TRAIN = [str(Path(sys.executable).with_name("rl-cluster")), "train"]
 
 
+def job_file(entrant: str, task: str) -> Path:
+    return ROOT / "jobs" / entrant / f"{task.rpartition('-')[0].lower()}.yaml"
+
+
 def command(entrant: str, task: str, seed: int, overrides: list[str]) -> list[str]:
     if entrant in PEERS:
         return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed)]
-    job = ROOT / "jobs" / entrant / f"{task.rpartition('-')[0].lower()}.yaml"
+    job = job_file(entrant, task)
     words = [str(job)] if job.exists() else [f"env={task}", f"algorithm={entrant}"]
     return [*TRAIN, *words, f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}", *overrides]
 

@@ -1,0 +1,157 @@
+"""Steps until the server's policy evaluates at the target, as workers are added.
+
+Workers are interleaved in one process, unless --ray is given. A count of 0 stands for the re-tuned peer.
+Each result is appended to --results as it comes, and one that is already there is not run again.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from benchmarks.peers import TUNED, TUNED_BY_TASK, sb3_model
+from benchmarks.race import TARGETS, job_file
+from rl_cluster.agent.network import Network
+from rl_cluster.agent.policy import Policy
+from rl_cluster.cluster.teams import team_for
+from rl_cluster.job import Job
+from rl_cluster.job_file import load_job, parse_overrides
+from rl_cluster.runs.preparation import prepare
+from rl_cluster.training.messages import Snapshot
+from rl_cluster.training.plan import Plan
+from rl_cluster.training.threads import compute_threads
+
+METHODS = {"CartPole-v1": "a3c", "Acrobot-v1": "a3c"} | dict.fromkeys(
+    ["Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5"], "a3c-ppo"
+)
+FIRST_MARK, MARK_RATIO = 4000, 1.1
+Actor = Callable[[np.ndarray], np.ndarray]
+
+
+def mean_return(act: Actor, task: str, episodes: int, seed: int) -> float:
+    with contextlib.closing(gymnasium.make_vec(task, episodes, "sync", disable_env_checker=True)) as envs:
+        observations, _ = envs.reset(seed=seed)
+        totals, going = np.zeros(episodes), np.ones(episodes, bool)
+        while going.any():
+            observations, rewards, terminated, truncated, _ = envs.step(act(observations))
+            totals += rewards * going
+            going &= ~(terminated | truncated)
+    return float(totals.mean())
+
+
+def reaches(act: Actor, task: str) -> bool:
+    """Greedy, over 20 episodes. Two others come first, to spare the 20 for a policy that is far off."""
+    target = TARGETS[task]
+    return mean_return(act, task, 2, 0) >= target - abs(target) and mean_return(act, task, 20, 100) >= target
+
+
+def snapshots(job: Job) -> Iterator[tuple[Plan, Snapshot]]:
+    """The server's state at marks 10% apart."""
+    plan, start, _ = prepare(job)
+    start.record, mark = {"generation": 0}, FIRST_MARK
+    with contextlib.closing(team_for(plan)) as team, compute_threads(job, False):
+        team.start(start)
+        try:
+            while not (status := team.advance()).stop_reason:
+                if status.steps >= mark:
+                    mark = status.steps * MARK_RATIO
+                    yield plan, team.snapshot()
+        finally:
+            team.halt("done")
+
+
+def first_success(job: Job, task: str) -> dict[str, Any] | None:
+    """The server's books at the first mark that reaches the target."""
+    marks = snapshots(job)
+    # Real actors would train on while we evaluate, so they finish first.
+    for plan, snapshot in list(marks) if job.workers else marks:
+        if reaches(Policy(Network(plan.architecture), snapshot.weights, snapshot.statistics).act, task):
+            return snapshot.record
+    return None
+
+
+def our_steps(task: str, workers: int, seed: int, limit: int, on_ray: bool, overrides: dict) -> int | None:
+    path = job_file(METHODS[task], task)
+    team = {"workers": workers, "cpus_per_worker": 0.01} if on_ray else {"workers": 0, "interleave": workers}
+    settings = {"env": task, "seed": seed, "backend": "plain", "schedule": "constant", "stop": {"steps": limit}}
+    # Frequent reports, so that the run is looked at near each mark.
+    job = load_job(path if path.exists() else None, settings | team | {"evaluation.every_steps": 400} | overrides)
+    record = first_success(job, task)
+    return record and record["steps"]
+
+
+def peer_steps(task: str, seed: int, limit: int) -> int | None:
+    model = sb3_model(
+        "PPO", task, seed, partial(gymnasium.make, disable_env_checker=True), **TUNED | TUNED_BY_TASK[task]
+    )
+    mark = FIRST_MARK
+    while model.num_timesteps < limit:
+        model.learn(mark - model.num_timesteps, reset_num_timesteps=False)
+        if reaches(lambda seen: model.predict(model.env.normalize_obs(seen), deterministic=True)[0], task):
+            return model.num_timesteps
+        mark = round(model.num_timesteps * MARK_RATIO)
+    return None
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    counts = sorted({result["workers"] for result in results})
+    lines = ["| task | " + " | ".join(f"{count} workers" if count else "peer" for count in counts) + " |"]
+    lines.append("| --- " * (len(counts) + 1) + "|")
+    for task in METHODS:
+        steps = {
+            count: sorted(r["steps"] or math.inf for r in results if (r["task"], r["workers"]) == (task, count))
+            for count in counts
+        }
+        cells = [
+            f"{median(own) / 1000:.0f}k ({own[0] / 1000:.0f} to {own[-1] / 1000:.0f}; {len(own)} seeds)"
+            + (f", {median(own) / median(steps[1]):.1f}x" if steps.get(1) and count != 1 else "")
+            if own
+            else ""
+            for count, own in steps.items()
+        ]
+        lines.append(f"| `{METHODS[task]}`, {task} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--workers", nargs="+", type=int, default=[0, 1, 16, 64])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
+    parser.add_argument("--limit", type=int, default=1_000_000, help="steps that each run may take")
+    parser.add_argument("--ray", action="store_true", help="real actors, which always run to the limit")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--results", type=Path, default=Path("runs/staleness.jsonl"))
+    options = parser.parse_args()
+    options.results.parent.mkdir(exist_ok=True)
+    options.results.touch()
+
+    def stored() -> list[dict[str, Any]]:
+        results = map(json.loads, options.results.read_text().splitlines())
+        return [result for result in results if (result["ray"], result["set"]) == (options.ray, options.set)]
+
+    with contextlib.ExitStack() as stack:
+        if options.ray:
+            from rl_cluster.cluster.startup import embedded_ray
+
+            stack.enter_context(embedded_ray())
+        for task, workers, seed in ((t, w, s) for t in options.tasks for w in options.workers for s in options.seeds):
+            key = {"task": task, "workers": workers, "seed": seed, "ray": options.ray, "set": options.set}
+            if not any(key.items() <= result.items() for result in stored()):
+                ours = partial(our_steps, task, workers, seed, options.limit, options.ray, parse_overrides(options.set))
+                steps = ours() if workers else peer_steps(task, seed, options.limit)
+                with options.results.open("a") as file:
+                    print(json.dumps(key | {"steps": steps}), file=file)
+    print(table(stored()))
+
+
+if __name__ == "__main__":
+    main()
