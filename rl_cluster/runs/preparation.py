@@ -70,8 +70,8 @@ def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
     if not (path / JOB).is_file():
         raise JobError(f"{path} is not a run folder: it has no {JOB}")
     stored = read_settings(path / JOB)
-    # First, or the stored keys that another algorithm would ignore get the blame.
-    _refuse_changes(stored, {"algorithm": overrides.get("algorithm", stored.get("algorithm"))})
+    # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
+    _refuse_changes(stored, {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored})
     job = make_job(with_overrides(stored, overrides))
     _refuse_changes(stored, plain(job))
     return job

@@ -14,7 +14,7 @@ from rl_cluster.training.messages import Push, Snapshot, Tally
 from rl_cluster.training.server import FAULT_LIMIT, ParameterServer
 
 JOB = {"env": "tests.witnesses:Witness", "workers": 0, "network": {"hidden": []}}
-JOB |= {"optimizer": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+JOB |= {"optimizer": "sgd", "learning_rate": 1, "critic_learning_rate": 1, "max_grad_norm": 0}
 
 
 def serving(workers=2, **settings):
