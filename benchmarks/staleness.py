@@ -9,7 +9,7 @@ import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -36,21 +36,26 @@ FIRST_MARK, MARK_RATIO = 4000, 1.1
 Actor = Callable[[np.ndarray], np.ndarray]
 
 
+@cache
+def examiners(task: str, count: int) -> gymnasium.vector.VectorEnv:
+    return gymnasium.make_vec(task, count, "sync", disable_env_checker=True)
+
+
 def mean_return(act: Actor, task: str, episodes: int, seed: int) -> float:
-    with contextlib.closing(gymnasium.make_vec(task, episodes, "sync", disable_env_checker=True)) as envs:
-        observations, _ = envs.reset(seed=seed)
-        totals, going = np.zeros(episodes), np.ones(episodes, bool)
-        while going.any():
-            observations, rewards, terminated, truncated, _ = envs.step(act(observations))
-            totals += rewards * going
-            going &= ~(terminated | truncated)
+    envs = examiners(task, episodes)
+    observations, _ = envs.reset(seed=seed)
+    totals, going = np.zeros(episodes), np.ones(episodes, bool)
+    while going.any():
+        observations, rewards, terminated, truncated, _ = envs.step(act(observations))
+        totals += rewards * going
+        going &= ~(terminated | truncated)
     return float(totals.mean())
 
 
 def reaches(act: Actor, task: str) -> bool:
-    """Greedy, over 20 episodes. Two others come first, to spare the 20 for a policy that is far off."""
+    """Greedy, over 20 episodes. Three others come first, to spare the 20 for a policy that is far off."""
     target = TARGETS[task]
-    return mean_return(act, task, 2, 0) >= target - abs(target) and mean_return(act, task, 20, 100) >= target
+    return mean_return(act, task, 3, 0) >= target - abs(target) / 2 and mean_return(act, task, 20, 100) >= target
 
 
 def snapshots(job: Job) -> Iterator[tuple[Plan, Snapshot]]:
