@@ -132,7 +132,7 @@ def copy_home(source: Source, out: Path) -> None:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetching-") as scratch:
             copy = Path(scratch, "run")
             _download(source, copy)
-            for path in [*copy.rglob("job.yaml"), *copy.glob("best.yaml")]:
+            for path in [*copy.rglob("job.yaml"), *copy.glob("best*.yaml")]:
                 if not path.is_relative_to(copy / CODE):
                     _point_at_code(path, copy, source.name)
             (copy / RECEIPT).write_text(source.name)
