@@ -92,7 +92,10 @@ def verdicts(rows: list[Row]) -> list[str]:
         line = f"Best{place}: {label(best['values']) or 'the job as it is'}."
         if tied := sum(row["tied"] for row in others):
             line += f" The leaders cannot be told apart: {tied} more {'is' if tied == 1 else 'are'} within noise of it."
-            line += f" Raise tune.seeds (now {best['seeds']}) to separate them."
+            if best["score"] is not None and best["score"] == best["low"] == others[0]["score"]:
+                line += " Every seed scores the same, so try tune.rank_by=steps, with a stop.return."
+            else:
+                line += f" Raise tune.seeds (now {best['seeds']}) to separate them."
         elif others:
             line += " It is clearly ahead of the other finishers."
         lines.append(line)

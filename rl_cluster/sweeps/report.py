@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from html import escape
 from os import PathLike
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -144,7 +145,7 @@ def _band(axes: Any, runs: list[list[dict[str, Any]]], x: str, y: str, **style: 
 
 
 def _curves(series: list[Series]) -> Iterable[str]:
-    series = [Series(item.name[:70], runs) for item in series if (runs := list(filter(None, item.runs)))]
+    series = [Series(shorten(item.name, 80), runs) for item in series if (runs := list(filter(None, item.runs)))]
     if not series:
         yield _tag("p", "Nothing has been reported yet.")
         return
@@ -168,7 +169,7 @@ def _curves(series: list[Series]) -> Iterable[str]:
     yield _picture(learning, "Learning curves", caption if by_steps.lines else "No episode has ended yet.")
     stale.set(ylabel="staleness, in updates", ylim=(0, max(1, stale.get_ylim()[1])))
     spent.set(xlabel="% of the workers' time", xlim=(0, 100), ylim=(len(series) - 0.5, -0.5))
-    spent.set_yticks(range(len(series)), [item.name[:45] for item in series])
+    spent.set_yticks(range(len(series)), [shorten(item.name, 50) for item in series])
     for i, name in enumerate(spent.get_yticklabels()):
         name.set_color(f"C{i}")
     spent.legend(bars, SHARES, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))

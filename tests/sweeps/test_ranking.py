@@ -32,6 +32,11 @@ def test_the_verdict_says_whether_the_leaders_differ(tmp_path_factory):
     assert "cannot be told apart" in verdicts(ranked(tmp_path_factory.mktemp("c"), {0.1: [100], 0.2: [1]}))[0]
 
 
+def test_at_a_ceiling_the_return_in_training_decides(tmp_path):
+    rows = ranked(tmp_path, {gamma: [{"score": 500, "return_mean": gamma}] * 3 for gamma in (0.1, 0.2)})
+    assert order(rows) == [(1, 0.2), (2, 0.1)] and "rank_by=steps" in verdicts(rows)[0]
+
+
 def test_a_failed_or_scoreless_seed_is_not_trimmed_away(tmp_path):
     rows = ranked(tmp_path, {0.1: [9, 9, 9, {"error": "boom"}], 0.2: [9, 9, 9, None], 0.3: [-5, -5, -5, -5]})
     assert order(rows) == [(1, 0.3), (None, 0.1), (None, 0.2)]
