@@ -33,8 +33,8 @@ from rl_cluster.training.plan import Plan
 from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
-# APPO and IMPALA never pause by themselves; they report this often.
-ITERATION_SECONDS = 0.5
+# APPO and IMPALA report this often. Each report drains their queue of rollouts, so more would slow them.
+ITERATION_SECONDS = 2.0
 MODULE = "default_policy"
 SETTINGS = {
     "gamma": "gamma",

@@ -1,0 +1,58 @@
+"""Does each preset, on its defaults and two Ray workers, evaluate at 475 on CartPole within two minutes?
+
+python -m benchmarks.presets [PRESET …]
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from rl_cluster.cluster.startup import embedded_ray
+from rl_cluster.cluster.teams import team_for
+from rl_cluster.job_file import load_job
+from rl_cluster.presets import PRESETS
+from rl_cluster.runs.driver import Driver
+from rl_cluster.runs.preparation import prepare
+from rl_cluster.training.threads import compute_threads
+
+TARGET, SECONDS = 475, 120
+JOB = {"env": "CartPole-v1", "workers": 2, "stop": {"seconds": SECONDS}, "evaluation": {"every_steps": 10_000}}
+
+
+def reach(algorithm: str, seed: int, spares: dict) -> tuple[int, float] | None:
+    """The steps and the seconds until an evaluation first reaches the target, if one does in time."""
+    began, passed = time.monotonic(), []
+    prepared = prepare(load_job(None, JOB | {"algorithm": algorithm, "seed": seed}))
+    with tempfile.TemporaryDirectory() as folder, compute_threads(prepared.plan.job, needs_torch=False):
+        driver = Driver(Path(folder), prepared, team_for(prepared.plan, spares))
+
+        def watch(status):
+            for report in status.reports:
+                if report.get("evaluation_score", 0) >= TARGET:
+                    passed.append((report["evaluation_steps"], time.monotonic() - began))
+                    driver.interrupt()
+
+        driver.run(watch)
+    return passed[0] if passed and passed[0][1] <= SECONDS else None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("presets", nargs="*", default=[name for name in PRESETS if not PRESETS[name].by_rllib])
+    parser.add_argument("--seeds", type=int, default=5)
+    options, spares = parser.parse_args(), {}
+    print("| method | seeds that pass | median steps | most steps | most seconds |\n" + "| --- " * 5 + "|")
+    with embedded_ray(warm_workers=3, cpus=2):
+        for algorithm in options.presets:
+            results = [reach(algorithm, seed, spares) for seed in range(1, options.seeds + 1)]
+            figures = "| | "
+            if passed := list(filter(None, results)):
+                steps, seconds = zip(*passed, strict=True)
+                figures = f"{median(steps) / 1000:.0f}k | {max(steps) / 1000:.0f}k | {max(seconds):.0f}"
+            print(f"| `{algorithm}` | {len(passed)} of {options.seeds} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
