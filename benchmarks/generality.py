@@ -207,7 +207,9 @@ def time_one_action(env, network, peer_policy, rounds):
 
 
 def memory(scale):
-    collector, steps = Ours(*CASES["image"][:3]).worker.collector, max(2, int(128 * scale))
+    ours, steps = Ours(*CASES["image"][:3]), max(2, int(128 * scale))
+    ours.update()
+    collector = ours.worker.collector
     tracemalloc.start()
     rollout = collector.steps(lambda policy: policy.mode(), steps)
     held, peak = (size / (steps * 16 * Screens.screens[0].nbytes) for size in tracemalloc.get_traced_memory())

@@ -81,7 +81,7 @@ _PER_STEP = ("actions", "rewards", "terminated", "truncated", "real")
 
 
 def _stacked(rows: list[Features]) -> Features:
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]} if len(rows) > 1 else rows[0]
 
 
 class _Recorder:
@@ -149,10 +149,11 @@ class Collector:
         self.episodes: list[Episode] = []
         self.environment_seconds = 0.0
         self._must_reset = True
+        self._everyone = np.ones(batch.size, bool)
 
     def steps(self, choose: Chooser, count: int) -> Rollout:
         """`count` steps of every environment, going on from where the last rollout left off."""
-        return self._run(choose, count, np.ones(self.batch.size, bool), whole=False, record=True)
+        return self._run(choose, count, self._everyone, whole=False, record=True)
 
     def whole_episodes(self, choose: Chooser, count: int) -> Rollout:
         """Exactly `count` episodes. Each is waited for, so that short ones are not favoured."""
@@ -169,7 +170,8 @@ class Collector:
         size = self.batch.size
         self._features = self.batch.reset(self.rng.integers(2**31 - size, size=size).tolist())
         self._state = np.zeros((size, self.network.state_size), np.float32)
-        self._totals, self._lengths = np.zeros(size), np.zeros(size, np.int64)
+        # An episode's length is the time less its start, and a step that is not real moves the start on.
+        self._totals, self._starts, self._time = np.zeros(size), np.zeros(size, np.int64), 0
 
     def _run(self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, record: bool) -> Any:
         watch, recurrent = self.batch.watch, self.network.state_size > 0
@@ -186,7 +188,9 @@ class Collector:
             step = self.batch.step(actions, active)
             self.environment_seconds += perf_counter() - started
             self._totals += step.rewards
-            self._lengths += step.real
+            self._time += 1
+            if step.real is not self._everyone:
+                self._starts += ~step.real
             if record:
                 recorder.add(self._features, actions, step, outputs.state if recurrent else self._state)
             self._features = step.features
@@ -199,7 +203,7 @@ class Collector:
                 if not active.any():
                     break
         watch.in_environment = False
-        _check_finite(np.abs(self._totals).max())
+        _check_finite(sum(map(abs, self._totals.tolist())))
         self._must_reset = whole and (bool(active.any()) or not self.batch.can_pause)
         if not record:
             for row in active.nonzero()[0].tolist():
@@ -215,8 +219,8 @@ class Collector:
     def _end_episode(self, row: int, info: dict[str, float]) -> None:
         total = self._totals.item(row)
         _check_finite(total)
-        self.episodes.append(Episode(total, self._lengths.item(row), info))
-        self._totals[row] = self._lengths[row] = 0
+        self.episodes.append(Episode(total, self._time - self._starts.item(row), info))
+        self._totals[row], self._starts[row] = 0, self._time
 
 
 def _check_finite(total: float) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.dense import DenseShape, Memory, run_dense
+from rl_cluster.agent.dense import ACTIVATIONS, DenseShape, Memory, run_dense
 from rl_cluster.agent.normaliser import Normaliser, standardised
 from rl_cluster.agent.trunks import Trunk
 from rl_cluster.envs.observations import VECTOR, Features
@@ -40,6 +40,7 @@ class TorchTower:
         self.state_size = self.trunk.state_size
         self.shape = DenseShape([self.trunk.width, *architecture.hidden, outputs], architecture.bias)
         self.activation = getattr(torch, architecture.activation)
+        self._host_activation = ACTIVATIONS[architecture.activation]
         self.tensors = [
             *self.trunk.parameters(),
             *(b for b in self.trunk.buffers() if b.dtype == torch.float32),
@@ -56,6 +57,7 @@ class TorchTower:
         self.flat = self.host.to(self.device)
         for tensor, view in zip(self.tensors, self._trunk_views(self.flat), strict=True):
             tensor.data = view
+        self._host_layers = self.shape.views(weights[self.trunk_size :])
         self.layers = [
             (matrix.detach().requires_grad_(), bias if bias is None else bias.detach().requires_grad_())
             for matrix, bias in self.shape.views(self.flat[self.trunk_size :])
@@ -82,25 +84,32 @@ class TorchTower:
 
     def compute(self, features: dict[str, Tensor], state: Any, starts: Any) -> tuple[Tensor, Any]:
         """The whole tower on tensors: raw features in, outputs and the new recurrent state out."""
-        shift, scale = self.normaliser.shift, self.normaliser.scale
-        bound = float(self.normaliser.bound)
-        inputs = {
-            VECTOR: standardised(features[VECTOR], self._tensor(shift[VECTOR]), self._tensor(scale[VECTOR]), bound)
-        }
-        for name in self.normaliser.codec.images:
-            image = features[name].contiguous(memory_format=self._memory_formats[name]).to(torch.float32, copy=True)
-            inputs[name] = image.sub_(float(shift[name])).mul_(float(scale[name]))
-        encoded, state = self.trunk(inputs, state, starts)
+        shift, scale = (self._tensor(part[VECTOR]) for part in (self.normaliser.shift, self.normaliser.scale))
+        vector = standardised(features[VECTOR], shift, scale, float(self.normaliser.bound))
+        encoded, state = self._encode(vector, features, state, starts)
         return run_dense(self.layers, encoded, self.activation)[-1], state
 
+    def _encode(self, vector: Tensor, images: dict[str, Tensor], state: Any, starts: Any) -> tuple[Tensor, Any]:
+        inputs = {VECTOR: vector}
+        for name, memory_format in self._memory_formats.items():
+            image = images[name].contiguous(memory_format=memory_format).to(torch.float32, copy=True)
+            inputs[name] = image.sub_(float(self.normaliser.shift[name])).mul_(float(self.normaliser.scale[name]))
+        return self.trunk(inputs, state, starts)
+
     def forward(self, features: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, Any]:
+        """As `compute`, but in NumPy wherever that is quicker and no derivative is wanted."""
         with torch.set_grad_enabled(track):
-            tensors = {name: self._tensor(features[name]) for name in self.normaliser.shift}
-            outputs, state = self.compute(tensors, *map(self._tensor, memory or (None, None)))
+            vector = self._tensor(self.normaliser.vector(features))
+            images = {name: self._tensor(features[name]) for name in self._memory_formats}
+            encoded, state = self._encode(vector, images, *map(self._tensor, memory or (None, None)))
+            state = None if state is None else state.numpy(force=True)
+            if not track and self.flat is self.host:
+                return run_dense(self._host_layers, encoded.numpy(force=True), self._host_activation)[-1], state
+            outputs = run_dense(self.layers, encoded, self.activation)[-1]
         if track:
             self.tracked = outputs
             self._transposed: Any = None
-        return outputs.detach().cpu().numpy(), None if state is None else state.detach().cpu().numpy()
+        return outputs.numpy(force=True), state
 
     def backward(self, slopes: np.ndarray, gradient: np.ndarray) -> None:
         tensors, views = self._trained(torch.from_numpy(gradient))

@@ -75,7 +75,10 @@ class EnvBatch:
         raise NotImplementedError
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
-        """Takes the network's action rows. What a step does to environments that are not `active` is ignored."""
+        """Takes the network's action rows. What a step does to environments that are not `active` is ignored.
+
+        Neither side changes `active`, or an array of the step, afterwards.
+        """
         raise NotImplementedError
 
     def close(self) -> None:
@@ -107,10 +110,12 @@ class PlainBatch(EnvBatch):
     def __init__(self, make: Callable[[int], Any], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._parts = self.observations.buffers(self.size)
-        self._masks = [np.ones(self.actions.mask_size)] * self.size
+        self._all_legal = np.ones(self.actions.mask_size)
+        self._masks = [self._all_legal] * self.size
         # An observation that is one array needs no taking apart.
         self._whole: Any = None if self.mask_source else self._parts.get("observation")
-        self._nobody = np.zeros(self.size, bool)
+        self._nobody = self._active = np.zeros(self.size, bool)
+        self._rows: list[int] = []
         self.envs: list[Any] = []
         with contextlib.ExitStack() as opened:
             for row in range(self.size):
@@ -136,7 +141,9 @@ class PlainBatch(EnvBatch):
         # The loop runs for every step of every environment, so it calls as little as it can.
         each, envs, watch, whole, array = self.actions.each(actions), self.envs, self.watch, self._whole, np.ndarray
         shape = None if whole is None else whole.shape[1:]
-        for row in active.nonzero()[0].tolist():
+        if active is not self._active:
+            self._active, self._rows = active, active.nonzero()[0].tolist()
+        for row in self._rows:
             watch.calls += 1
             if watch.halted:
                 raise Halted
@@ -162,7 +169,7 @@ class PlainBatch(EnvBatch):
 
     def _last_features(self, row: int, observation: Any, info: dict[str, Any]) -> Features:
         # Nobody acts on a last observation, so its mask may be absent or empty.
-        self._see(row, observation, {MASK: np.ones(self.actions.mask_size), **info})
+        self._see(row, observation, {MASK: self._all_legal, **info})
         parts = {name: part[row : row + 1] for name, part in self._parts.items()}
         return self.features(parts, self._masks[row : row + 1], acting=False)
 

@@ -56,6 +56,7 @@ class ObservationCodec:
             width = int(self.one_hot[leaf.name][1].sum()) if leaf.name in self.one_hot else leaf.size
             self.columns.append((leaf, slice(self.width, self.width + width)))
             self.width += width
+        self._lone = others[0].name if len(others) == 1 and not self.one_hot else None
         if self.width > MAX_FEATURES:
             raise JobError(f"the observation needs {self.width:,} network inputs; the limit is {MAX_FEATURES:,}")
 
@@ -87,9 +88,10 @@ class ObservationCodec:
         return features
 
     def _vector(self, parts: Features) -> np.ndarray:
+        if self._lone:
+            vector = parts[self._lone].astype(np.float32, "C")
+            return vector if vector.ndim == 2 else vector.reshape(len(vector), self.width)
         count = len(parts[self.leaves[0].name])
-        if len(self.columns) == 1 and not self.one_hot:
-            return parts[self.columns[0][0].name].astype(np.float32, "C").reshape(count, self.width)
         vector = np.zeros((count, self.width), np.float32)
         for leaf, columns in self.columns:
             values = parts[leaf.name].reshape(count, leaf.size)
