@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
-from rl_cluster.envs.loading import OLD_GYM, find_spec, make_env, users_code
+from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
 from rl_cluster.envs.vector import Unfit, VectorBatch, is_atari, make_vector
@@ -41,6 +41,8 @@ def check_task(job: Job, index: int = 0) -> Task:
         preprocessed = is_atari(spec) and not (job.wrappers or "obs_type" in job.env_kwargs)
         if job.backend == "ale" or (job.backend == "auto" and preprocessed):
             return _try_vector(job, "ale", spec)
+        if spec:  # An import is paid once a process, so it must not pass for a slow start.
+            entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
         with contextlib.closing(make_env(job, spec, index)) as env:
             task = _try_out(env, spec, job.seed, started)

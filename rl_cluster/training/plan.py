@@ -33,7 +33,8 @@ class Plan:
         """How many environments one process should hold at most."""
         if self.job.envs_per_worker != "auto":
             return self.job.envs_per_worker
-        if self.task.step_seconds > SLOW_STEP_SECONDS or self.task.start_seconds > SLOW_START_SECONDS:
+        slow = self.task.step_seconds > SLOW_STEP_SECONDS or self.task.start_seconds > SLOW_START_SECONDS
+        if slow and self.task.backend == "plain":  # A fast back end's start is mostly paid once, not for each copy.
             return 1
         return MOST_IMAGE_ENVS if self.architecture.images else MOST_ENVS
 

@@ -3,10 +3,14 @@
 import subprocess
 import sys
 
+import gymnasium
 import pytest
+from gymnasium.envs.registration import EnvSpec
 
 import rl_cluster
 from rl_cluster import JobError
+from rl_cluster.envs.task import check_task
+from rl_cluster.job_file import make_job
 from tests.probes import Clock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding environment")
@@ -152,3 +156,10 @@ def test_classes_and_functions_of_a_script_reach_ray_actors(tmp_path):
         [sys.executable, "script.py", "run"], cwd=tmp_path, capture_output=True, text=True, timeout=180
     )
     assert done.stdout.split() == ["6.0", "6.0", "True"], done.stderr
+
+
+def test_a_slow_import_is_not_taken_for_a_slow_simulator(tmp_path, monkeypatch):
+    (tmp_path / "slow_import.py").write_text("import time\nfrom tests.probes import Clock\n\ntime.sleep(1)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(gymnasium.registry, "Slow-v0", EnvSpec("Slow-v0", "slow_import:Clock"))
+    assert check_task(make_job({"env": "Slow-v0"})).start_seconds < 1
