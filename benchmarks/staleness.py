@@ -8,7 +8,7 @@ import argparse
 import contextlib
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -58,11 +58,11 @@ def reaches(act: Actor, task: str) -> bool:
     return mean_return(act, task, 3, 0) >= target - abs(target) / 2 and mean_return(act, task, 20, 100) >= target
 
 
-def snapshots(job: Job) -> Iterator[tuple[Plan, Snapshot]]:
+def snapshots(job: Job, spares: dict | None = None) -> Iterator[tuple[Plan, Snapshot]]:
     """The server's state at marks 10% apart."""
     plan, start, _ = prepare(job)
     start.record, mark = {"generation": 0}, FIRST_MARK
-    with contextlib.closing(team_for(plan)) as team, compute_threads(job, False):
+    with contextlib.closing(team_for(plan, spares)) as team, compute_threads(job, False):
         team.start(start)
         try:
             while not (status := team.advance()).stop_reason:
@@ -73,11 +73,9 @@ def snapshots(job: Job) -> Iterator[tuple[Plan, Snapshot]]:
             team.halt("done")
 
 
-def first_success(job: Job, task: str) -> dict[str, Any] | None:
+def first_success(marks: Iterable[tuple[Plan, Snapshot]], task: str) -> dict[str, Any] | None:
     """The server's books at the first mark that reaches the target."""
-    marks = snapshots(job)
-    # Real actors would train on while we evaluate, so they finish first.
-    for plan, snapshot in list(marks) if job.workers else marks:
+    for plan, snapshot in marks:
         if reaches(Policy(Network(plan.architecture), snapshot.weights, snapshot.statistics).act, task):
             return snapshot.record
     return None
@@ -89,7 +87,8 @@ def our_steps(task: str, workers: int, seed: int, limit: int, on_ray: bool, over
     settings = {"env": task, "seed": seed, "backend": "plain", "schedule": "constant", "stop": {"steps": limit}}
     # Frequent reports, so that the run is looked at near each mark.
     job = load_job(path if path.exists() else None, settings | team | {"evaluation.every_steps": 400} | overrides)
-    record = first_success(job, task)
+    # Real actors would train on while we evaluate, so they finish first.
+    record = first_success(list(snapshots(job)) if on_ray else snapshots(job), task)
     return record and record["steps"]
 
 

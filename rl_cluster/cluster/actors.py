@@ -1,7 +1,4 @@
-"""The Ray actors: thin wrappers round the server and the worker.
-
-Messages travel as pickled bytes, which Ray passes on without its own, slower serialiser.
-"""
+"""The Ray actors: thin wrappers round the server and the worker."""
 
 import asyncio
 import contextlib
@@ -29,6 +26,7 @@ from rl_cluster.training.worker import Worker
 
 HEARTBEAT_SECONDS = 1.0
 AWAITED = -1  # The incarnation that keeps a worker's place until it joins.
+INLINE_BYTES = 100_000  # Past this, Ray moves a message through shared memory.
 Parcel = tuple[str, list[str], bytes]
 
 
@@ -54,6 +52,15 @@ def unpacked(parcel: Parcel) -> Iterator[Plan]:
             yield plan
 
 
+def sealed(message: Any, weights: Any) -> Any:
+    """Ray passes bytes on faster than its serialiser does objects; but it shares a large array without a copy."""
+    return message if getattr(weights, "nbytes", 0) > INLINE_BYTES else pickle.dumps(message, -1)
+
+
+def opened(message: Any) -> Any:
+    return pickle.loads(message) if isinstance(message, bytes) else message
+
+
 class ServerActor:
     """Its methods run one at a time on an event loop; a held reply is a future, and blocks nothing."""
 
@@ -68,11 +75,11 @@ class ServerActor:
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._stopped = asyncio.Event()
 
-    async def join(self, worker: int, incarnation: int) -> bytes:
-        return pickle.dumps(self.server.join(worker, incarnation), -1)
+    async def join(self, worker: int, incarnation: int) -> Reply:
+        return self.server.join(worker, incarnation)
 
-    async def push(self, message: bytes) -> bytes:
-        push = pickle.loads(message)
+    async def push(self, message: Any) -> Any:
+        push = opened(message)
         replies = self.server.push(push)
         if (reply := replies.pop(push.worker, None)) is None:
             due = self._waiting.setdefault(push.worker, asyncio.get_running_loop().create_future())
@@ -80,7 +87,7 @@ class ServerActor:
             reply = await due
         else:
             self._deliver(replies)
-        return pickle.dumps(reply, -1)
+        return sealed(reply, reply.weights)
 
     def _deliver(self, replies: dict[int, Reply]) -> None:
         for worker, reply in replies.items():
@@ -153,7 +160,7 @@ class WorkerActor:
     def _exchange(self, worker: Worker, server: Any) -> None:
         job = worker.plan.job
         pace = Pace(job.preset.asynchronous and job.rollout_steps == "auto" and job.worker_range[1] > 1)
-        reply = pickle.loads(ray.get(server.join.remote(worker.index, worker.incarnation)))
+        reply = ray.get(server.join.remote(worker.index, worker.incarnation))
         in_flight, waited = None, 0.0
         while not reply.stop:
             started = perf_counter()
@@ -162,11 +169,11 @@ class WorkerActor:
             worked = perf_counter()
             pace.worked(worked - started)
             if in_flight:
-                reply = pickle.loads(ray.get(in_flight))
+                reply = opened(ray.get(in_flight))
             push.tally.seconds["waiting"], sent = waited, perf_counter()
-            in_flight = server.push.remote(pickle.dumps(push, -1))
+            in_flight = server.push.remote(sealed(push, push.payload))
             if not pace.overlaps:
-                reply, in_flight = pickle.loads(ray.get(in_flight)), None
+                reply, in_flight = opened(ray.get(in_flight)), None
                 pace.waited(perf_counter() - sent)
             waited = perf_counter() - worked
 

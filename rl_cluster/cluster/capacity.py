@@ -13,9 +13,9 @@ def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def shortage(job: Job) -> str | None:
-    """Why the job's fewest workers would not fit, even with nothing else running."""
-    fewest, nodes = job.worker_range[0], [node["Resources"] for node in live_nodes()]
+def shortage(job: Job, nodes: list[dict[str, float]] | None = None) -> str | None:
+    """Why the job's fewest workers would not fit, even with nothing else running. `nodes`: their resources."""
+    fewest, nodes = job.worker_range[0], nodes or [node["Resources"] for node in live_nodes()]
     needs = {kind: each for kind, each in (("CPU", job.cpus_per_worker), ("GPU", job.gpus_per_worker)) if each}
     for kind, each in needs.items():
         there = sum(node.get(kind, 0) for node in nodes)

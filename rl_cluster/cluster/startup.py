@@ -15,6 +15,7 @@ from unittest.mock import patch
 import ray
 from ray._private import node, ray_constants, services, utils
 
+from rl_cluster.cluster.capacity import shortage
 from rl_cluster.cluster.shipping import runtime_env
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
@@ -45,6 +46,9 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
             stack.callback(ray.shutdown)
             connect(job, address)
         else:
+            # Only Ray can count the GPUs.
+            if lack := shortage(job, [{"CPU": usable_cores(), "GPU": 1e9}]):
+                raise JobError(lack)
             stack.enter_context(embedded_ray(warm_workers=job.worker_range[0] + 1))
         yield
 

@@ -7,8 +7,8 @@ from statistics import median
 NEAR_STRETCH, MOST_STRETCH = 4, 32
 WORK_PER_WAIT = 4
 PROBE_EVERY = 25
-# A round trip on one machine takes less than this, and hiding it would gain nothing.
-QUICK_SECONDS = 0.004
+# A round trip on one machine takes less than this even when it is busy, and hiding it would gain nothing.
+QUICK_SECONDS = 0.008
 
 
 class Pace:
@@ -39,6 +39,6 @@ class Pace:
         if self.adaptive and len(self._round_trips) == self._round_trips.maxlen:
             usual = median(self._round_trips)
             self._overlap = usual > QUICK_SECONDS and usual > self._work / 8
-            nearby = min(NEAR_STRETCH, math.ceil(WORK_PER_WAIT * min(usual, QUICK_SECONDS) / self._work))
+            nearby = min(NEAR_STRETCH, math.ceil(WORK_PER_WAIT * min(*self._round_trips, QUICK_SECONDS) / self._work))
             hiding = min(MOST_STRETCH, math.ceil(1.2 * usual / self._work)) if self._overlap else 1
             self.stretch = max(nearby, hiding)

@@ -11,6 +11,7 @@ from rl_cluster.job import Job
 from rl_cluster.training.messages import Snapshot, Tally
 
 EPISODE_WINDOW = 100
+TELLING_EPISODES = 20
 REWARD_WINDOW = 10_000
 REPORT_SECONDS = 5.0
 COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_applied", "gradients_dropped")
@@ -78,11 +79,11 @@ class Progress:
         return [episode.info[key] for episode in self.recent if key in episode.info]
 
     def score(self) -> tuple[bool, float] | None:
-        """Whether the window is full, and the score: a mean of a few lucky episodes yields to a full one."""
+        """Whether the score is telling, and the score: a mean of a few lucky episodes yields to a telling one."""
         if self.job.continuing:
             return (self.rewards.size >= REWARD_WINDOW, float(self.rewards.mean)) if self.rewards else None
         mean = self.return_mean
-        return None if mean is None else (len(self.recent) == EPISODE_WINDOW, mean)
+        return None if mean is None else (len(self.recent) >= TELLING_EPISODES, mean)
 
     def stop_reason(self) -> str | None:
         stop = self.job.stop
