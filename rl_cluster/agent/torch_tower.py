@@ -69,9 +69,9 @@ class TorchTower:
 
     def _trained(self, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that learn, and the part of `flat` that matches each."""
-        tensors = [*self.tensors, *(tensor for layer in self.layers for tensor in layer)]
+        tensors: list[Any] = [*self.tensors, *(tensor for layer in self.layers for tensor in layer)]
         dense = self.shape.views(flat[self.trunk_size :])
-        views = [*self._trunk_views(flat), *(view for layer in dense for view in layer)]
+        views: list[Any] = [*self._trunk_views(flat), *(view for layer in dense for view in layer)]
         learns = [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
         return [tensors[i] for i in learns], [views[i] for i in learns]
 

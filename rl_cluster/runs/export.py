@@ -109,7 +109,7 @@ def _sample(network: Network, leaf: Leaf, count: int, rng: np.random.Generator) 
     if not isinstance(space, spaces.Box):
         space.seed(int(rng.integers(2**31)))
         return np.array([space.sample() for _ in range(count)], space.dtype)
-    place = {seen.name: place for seen, place in network.observations.columns}.get(leaf.name)
+    place: Any = {seen.name: place for seen, place in network.observations.columns}.get(leaf.name)
     name, place = (leaf.name, ...) if place is None else (VECTOR, place)
     values = normaliser.shift[name][place] + rng.standard_normal((count, leaf.size)) / normaliser.scale[name][place]
     return values.reshape(count, *leaf.shape).clip(space.low, space.high).astype(space.dtype)
@@ -133,7 +133,8 @@ def _compare(graph: "PolicyGraph", network: Network, inputs: dict[str, Any], got
     ranked = np.sort(outputs.policy.logits)
     clear = (np.diff(ranked[..., -2:]) > CLOSE_CALL).all((1, 2))
     wanted = actions.decode(outputs.policy.mode())
-    checks = [("next_state", outputs.state, ..., TOLERANCE, TOLERANCE)] if "state" in inputs else []
+    # Each output, what it should be, the rows to compare, and the absolute and relative slack.
+    checks: list[Any] = [("next_state", outputs.state, ..., TOLERANCE, TOLERANCE)] if "state" in inputs else []
     for leaf in actions.leaves:
         name = graph.port(leaf, "action")
         if span := actions.ranges.get(leaf.path):
