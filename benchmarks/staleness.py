@@ -18,7 +18,7 @@ import gymnasium
 import numpy as np
 
 from benchmarks.peers import TUNED, TUNED_BY_TASK, sb3_model
-from benchmarks.race import TARGETS, job_file
+from benchmarks.race import TARGETS
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.policy import Policy
 from rl_cluster.cluster.teams import team_for
@@ -29,9 +29,14 @@ from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.threads import compute_threads
 
-METHODS = {"CartPole-v1": "a3c", "Acrobot-v1": "a3c"} | dict.fromkeys(
-    ["Pendulum-v1", "LunarLander-v3", "HalfCheetah-v5"], "a3c-ppo"
-)
+# `a3c` runs on its defaults, and `a3c-ppo` with the peer's settings for each task.
+METHODS = {
+    "CartPole-v1": {"algorithm": "a3c"},
+    "Acrobot-v1": {"algorithm": "a3c"},
+    "Pendulum-v1": {"algorithm": "a3c-ppo", "gamma": 0.95, "learning_rate": 2e-3},
+    "LunarLander-v3": {"algorithm": "a3c-ppo", "gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
+    "HalfCheetah-v5": {"algorithm": "a3c-ppo", "gamma": 0.98, "gae_lambda": 0.92, "network.log_std": -1},
+}
 FIRST_MARK, MARK_RATIO = 4000, 1.1
 Actor = Callable[[np.ndarray], np.ndarray]
 
@@ -82,11 +87,10 @@ def first_success(marks: Iterable[tuple[Plan, Snapshot]], task: str) -> dict[str
 
 
 def our_steps(task: str, workers: int, seed: int, limit: int, on_ray: bool, overrides: dict) -> int | None:
-    path = job_file(METHODS[task], task)
     team = {"workers": workers, "cpus_per_worker": 0.01} if on_ray else {"workers": 0, "interleave": workers}
-    settings = {"env": task, "seed": seed, "backend": "plain", "schedule": "constant", "stop": {"steps": limit}}
+    settings = {"env": task, "seed": seed, "backend": "plain", "stop": {"steps": limit}}
     # Frequent reports, so that the run is looked at near each mark.
-    job = load_job(path if path.exists() else None, settings | team | {"evaluation.every_steps": 400} | overrides)
+    job = load_job(None, METHODS[task] | settings | team | {"evaluation.every_steps": 400} | overrides)
     # Real actors would train on while we evaluate, so they finish first.
     record = first_success(list(snapshots(job)) if on_ray else snapshots(job), task)
     return record and record["steps"]
@@ -121,7 +125,7 @@ def table(results: list[dict[str, Any]]) -> str:
             else ""
             for count, own in steps.items()
         ]
-        lines.append(f"| `{METHODS[task]}`, {task} | {' | '.join(cells)} |")
+        lines.append(f"| `{METHODS[task]['algorithm']}`, {task} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
