@@ -187,7 +187,7 @@ class RayTeam:
         if now - self._whole_at > PLACING_SECONDS and not self._told_of_wait:
             self._told_of_wait, lack = True, shortage(job)
             limit = "" if self._served_at == now else f", for at most {PATIENCE_SECONDS:.0f} s"
-            awaited = f"nodes to join{limit}: {lack}" if lack else "room that other jobs hold"
+            awaited = f"nodes to join{limit}: {lack}" if lack else "room that other jobs hold, or for a slow node"
             self.incidents.append({"kind": "wait", "message": f"{missing} of the workers wait for {awaited}"})
             for index, slot in self.slots.items():
                 if not slot.node:

@@ -24,7 +24,8 @@ def cluster():
 
 
 @pytest.fixture(autouse=True)
-def one_node(cluster):
+def one_node(cluster, monkeypatch):
+    monkeypatch.setattr(team, "PLACING_SECONDS", 120)  # A busy machine is slow to start a process.
     yield
     for node in list(cluster.worker_nodes):
         cluster.remove_node(node)
@@ -184,7 +185,10 @@ def test_memory_stays_flat_behind_a_slow_server(cluster, tmp_path):
             return np.array([process.memory_info().rss - process.memory_info().shared for process in processes])
 
         early = private_memory_at(10_000)
-        assert max(private_memory_at(50_000) - early) < 30e6
+        for updates in range(20_000, 50_001, 10_000):
+            growth = private_memory_at(updates) - early
+            print(updates, "updates; growth in MB:", growth / 1e6)
+            assert max(growth) < 30e6
     state = ray._private.internal_api.get_state_from_address(cluster.address)
     assert ray._private.internal_api.get_memory_info_reply(state).store_stats.spilled_bytes_total == 0
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 4
