@@ -1,5 +1,6 @@
 env: Acrobot-v1
 algorithm: a3c-ppo
+gae_lambda: 0.94
 learning_rate: 2e-3
 epochs: 4
 schedule: linear

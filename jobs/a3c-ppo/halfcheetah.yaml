@@ -1,7 +1,6 @@
 env: HalfCheetah-v5
 algorithm: a3c-ppo
-gamma: 0.98
-gae_lambda: 0.92
-network: {log_std: -1}
+# With wider first actions, the cheetah often learns to run on its back.
+network: {log_std: -1.5}
 schedule: linear
-stop: {steps: 9.9e5}
+stop: {steps: 4e5}
