@@ -1,0 +1,93 @@
+"""What changes by itself as workers are added, so that the user changes nothing else."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import rl_cluster
+from rl_cluster.job_file import make_job
+from rl_cluster.runs.preparation import prepare
+from rl_cluster.training.messages import Push, Snapshot, Tally
+from rl_cluster.training.progress import Progress
+from rl_cluster.training.team import LocalTeam
+
+
+def team_of(workers, **settings):
+    plan, start, _ = prepare(make_job({"env": "CartPole-v1", "workers": 0, "interleave": workers} | settings))
+    team = LocalTeam(plan)
+    team.start(dataclasses.replace(start, record={"generation": 0}))
+    team._hire()
+    return team
+
+
+def pushes_for_one_rollout(workers, stretch=1):
+    team = team_of(workers, algorithm="a3c-ppo", backend="plain")
+    worker, reply = team.workers[0], team.server.join(0, 0)
+    report, pushes = worker.work(reply, stretch), []
+    while (push := worker.work(reply, stretch)).payload is not None:
+        pushes.append(push)
+    assert report.payload is None
+    assert sum(push.tally.reused for push in pushes) == 6 * report.tally.steps
+    return report.tally.steps, len(pushes)
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, (1024, 1)), (2, (512, 1)), (16, (64, 12)), (64, (32, 6))])
+def test_few_workers_push_all_their_clipped_steps_at_once_and_many_push_each(workers, expected):
+    assert pushes_for_one_rollout(workers) == expected
+
+
+def test_a_stretched_worker_puts_more_into_each_push_and_makes_no_more_of_them():
+    assert pushes_for_one_rollout(16, stretch=4) == (256, 12)
+
+
+def test_a_change_counts_in_full_until_the_master_has_moved_far():
+    server = team_of(2, algorithm="a3c-ppo").server
+
+    def moved_by(sequence, version, steps):
+        before, tally = server.weights, Tally(reused=steps * server.job.minibatch_size)
+        server.push(Push(0, 0, sequence, 0, version, np.ones_like(before), tally))
+        return (server.weights - before).mean()
+
+    assert [moved_by(1, 0, 16), moved_by(2, 0, 16), moved_by(3, 0, 1)] == pytest.approx([1, 0.5, 1])
+
+
+@pytest.mark.parametrize("workers", [4, 16, 64])
+def test_staleness_stays_near_two_updates_however_many_workers_there_are(train, workers):
+    run = train(env="CartPole-v1", interleave=workers, stop={"steps": 6000})
+    assert 1 < run.metrics[1]["staleness_mean"] < 2.5
+    assert run.summary["gradients_dropped"] == 0
+
+
+def test_a_worker_that_is_far_behind_is_dropped_and_the_others_go_on():
+    team = team_of(4)
+    server, late = team.server, team.workers[0].work(team._ready.pop(0)[1])
+    while server.version < 40:
+        team.turn()
+    weights = server.weights
+    assert server.push(late)[0].weights is weights
+    assert server.progress.counts["gradients_dropped"] == 1
+
+
+@pytest.mark.parametrize("spent", ["environment", "gradient", "waiting"])
+def test_the_report_names_where_the_workers_time_goes(spent):
+    progress = Progress(make_job({"env": "CartPole-v1", "workers": 0}), Snapshot(np.zeros(1), {}))
+    progress.add(Tally(steps=1, seconds={"environment": 1, "gradient": 1, "waiting": 1} | {spent: 8}), 0)
+    report = progress.report(1, 1)
+    assert (report["bottleneck"], report[f"{spent}_share"]) == (spent.replace("waiting", "network"), 0.8)
+
+
+def test_workers_that_wait_for_a_busy_server_blame_the_server():
+    progress = Progress(make_job({"env": "CartPole-v1", "workers": 2}), Snapshot(np.zeros(1), {}))
+    progress.add(Tally(steps=1, seconds={"waiting": 1}), 0)
+    sum(range(100_000))  # The clock has not started, so any work at all is a full load.
+    assert progress.report(2, 1)["bottleneck"] == "server"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["a3c", "a3c-ppo"])
+@pytest.mark.parametrize("workers", [16, 64])
+def test_many_workers_learn_on_the_defaults(train, algorithm, workers):
+    settings = {"stop": {"steps": 35_000}, "evaluation": {"every_steps": 5000, "episodes": 5}, "backend": "plain"}
+    run = train(env="CartPole-v1", algorithm=algorithm, interleave=workers, **settings)
+    assert rl_cluster.evaluate(run, best=True)["mean_return"] > 400
