@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -76,6 +77,18 @@ def connect(job: Job, address: str) -> None:
 
 
 @contextlib.contextmanager
+def _private_token() -> Iterator[None]:
+    """Without a token, Ray would write one in the user's home, and say so."""
+    loader = _raylet.AuthenticationTokenLoader.instance()
+    with patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex()):
+        loader.reset_cache()
+        try:
+            yield
+        finally:
+            loader.reset_cache()
+
+
+@contextlib.contextmanager
 def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[None]:
     """A private Ray on loopback that tries no outside address and leaves no files.
 
@@ -85,7 +98,10 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[Non
     folder = tempfile.mkdtemp(prefix="rl", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")
     cpus = cpus or usable_cores()
     lean_start = functools.partial(_start_process, services.start_ray_process, min(warm_workers, 2 * cpus + 1))
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        stack.enter_context(_private_token())
+        stack.callback(ray.shutdown)
         with (
             patch.dict(os.environ, EMBEDDED_VARIABLES),
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -112,9 +128,6 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[Non
                 **QUIET,
             )
         yield
-    finally:
-        ray.shutdown()
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _start_process(start: Any, warm_workers: int, command: list[str], kind: str, **options: Any) -> Any:

@@ -33,12 +33,12 @@ def test_a_whole_run_names_no_address_but_loopback_and_leaves_no_files(tmp_path)
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         variables = {"HOME": home, "TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "1"}
         result = rl_cluster(*words, cwd=tmp_path, command=[*traced, *COMMAND], **variables)
-        left = [path for path in Path(home).iterdir() if path.name != ".ray"]  # Ray keeps its token there.
+        left = list(Path(home).iterdir())
     assert result.returncode == 0, result.stderr
     named = re.findall(r'(\w+)\(.*(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
     assert {"bind", "connect"} <= {call for call, _ in named}
     assert {(call, address) for call, address in named if not is_loopback(address)} == set()
-    assert left == []
+    assert left == [] and "token" not in result.stderr
 
 
 def test_it_listens_on_loopback_only_and_a_run_uses_the_callers_ray(ray_here, train):
