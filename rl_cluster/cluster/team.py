@@ -5,6 +5,7 @@ the autoscaler sees them, and they start when a node joins.
 """
 
 import contextlib
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 from time import monotonic
@@ -51,7 +52,7 @@ class RayTeam:
         self.server: Any = None
         self.slots: dict[int, Slot] = {}
         self._parcel = pack(plan)
-        self._incarnations = count()
+        self._incarnations: dict[int, count] = defaultdict(count)
         self._settings: dict[str, Any] = {}
         self._lost_nodes = 0
         self._was_whole = False
@@ -68,7 +69,7 @@ class RayTeam:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self.server = self._spare("server") or RemoteServer.options(scheduling_strategy=here).remote()
         self._generation = snapshot.record["generation"]
-        self.slots = self.slots or {index: self._new_slot() for index in range(most)}
+        self.slots = self.slots or {index: self._new_slot(index) for index in range(most)}
         with contextlib.suppress(ServerLost):  # The next poll finds that out too, where the driver expects it.
             self._ask(self.server.start.remote(self._parcel, snapshot, expected))
             if self._settings:
@@ -79,7 +80,7 @@ class RayTeam:
     def _spare(self, kind: str) -> Any:
         return self._spares[kind].pop() if self._spares and self._spares[kind] else None
 
-    def _new_slot(self) -> Slot:
+    def _new_slot(self, index: int) -> Slot:
         job = self.plan.job
         actor = (
             self._spare("worker")
@@ -90,7 +91,7 @@ class RayTeam:
                 scheduling_strategy=None if ray.util.get_current_placement_group() else "SPREAD",
             ).remote()
         )
-        return Slot(actor, next(self._incarnations), actor.node.remote(), self._lost_nodes)
+        return Slot(actor, next(self._incarnations[index]), actor.node.remote(), self._lost_nodes)
 
     def _run(self, index: int) -> None:
         slot = self.slots[index]
@@ -151,7 +152,7 @@ class RayTeam:
             if slot.node and slot.node[0] in lost:
                 outcome, slot.failures = RunFailed(f"worker {index} was lost with its node, {slot.node[1]}"), -1
             elif not slot.node and len(lost) > slot.lost_nodes:  # It only stood in that node's queue.
-                self.slots[index] = self._new_slot()
+                self.slots[index] = self._new_slot(index)
                 self._run(index)
                 return
         if isinstance(outcome, JobError):
@@ -169,7 +170,7 @@ class RayTeam:
         ray.kill(old.actor)
         if old.failures + 1 >= FAILURE_LIMIT:
             raise RunFailed(f"{FAILURE_LIMIT} times in a row, {cause}")
-        self.slots[index] = self._new_slot()
+        self.slots[index] = self._new_slot(index)
         self.slots[index].failures = old.failures + 1
         self._run(index)
         message = f"{cause}\nworker {index} is being replaced"
