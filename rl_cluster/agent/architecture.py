@@ -79,9 +79,10 @@ def _outline(space: Any, name: str) -> Any:
 
 def design(job: Job, task: Task) -> Architecture:
     network, estimator = job.network, job.preset.estimator
-    leaves = ObservationCodec(task.observation_space, {}, task.mask_source).leaves
+    leaves = leaves_of(task.observation_space, "observation")
     layouts = {} if network.kind == "mlp" else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
-    images = {name: layout for name, layout in layouts.items() if layout}
+    codec = ObservationCodec(task.observation_space, {k: v for k, v in layouts.items() if v}, task.mask_source)
+    leaves, images = codec.leaves, {name: layout for name, (_, layout) in codec.images.items()}
     if not images and (network.kind == "cnn" or network.image_layout != "auto"):
         raise JobError(
             "network: kind: cnn and image_layout need an image, and none is in use. An image is a Box of "
