@@ -59,7 +59,7 @@ def gradients(batches: int) -> dict[str, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=100)
-    parser.add_argument("--out", type=Path, default=Path(__file__).resolve().parent.parent / "docs" / "variance.png")
+    parser.add_argument("--out", type=Path, default=Path(__file__).resolve().parent.parent / "docs/images/variance.png")
     options = parser.parse_args()
     variances = {name: rows.var(0, ddof=1).sum() for name, rows in gradients(options.batches).items()}
     shares = {name: variance / variances["whole return"] for name, variance in variances.items()}

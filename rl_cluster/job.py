@@ -160,7 +160,7 @@ class Job(Section):
     optimizer: Literal["adam", "rmsprop", "sgd"] = "adam"
     learning_rate: Positive = 1.0
     critic_learning_rate: Auto | Positive = "auto"
-    momentum: Annotated[Fraction, Field(lt=1)] = 0.9
+    momentum: Auto | Annotated[Fraction, Field(lt=1)] = 0.9
     schedule: Literal["constant", "linear"] = "constant"
     max_grad_norm: NonNegative = 0.0
     epochs: Annotated[Count, Field(le=1000)] = 1
@@ -237,6 +237,14 @@ class Job(Section):
             ),
             "network.kind: lstm learns through the steps of a rollout, and these have only one": (
                 self.network.kind == "lstm" and 1 in (preset.steps, self.rollout_steps)
+            ),
+            f"momentum: {self.algorithm} has no rule for auto, so give a number": (
+                self.momentum == "auto" and preset.sends != "change"
+            ),
+            "normalize_advantages would be ignored: an update has only one step": (
+                self.normalize_advantages
+                and 1 in (preset.steps, self.rollout_steps)
+                and self.envs_per_worker == self.worker_range[1] == 1
             ),
             "gpus_per_worker must be 0 for a table": self.gpus_per_worker and self.network.kind == "table",
             f"critic_learning_rate: {self.algorithm} has no step size for it to follow, so give a number": (

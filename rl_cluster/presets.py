@@ -82,7 +82,7 @@ PRESETS: dict[str, Preset] = {
     "a2c": Preset("critic", "gradient", "step", False, 32, 16, _A2C),
     "a3c": Preset("critic", "gradient", "step", True, 32, 16, _A2C | _ASYNCHRONOUS),
     "ppo": Preset("critic", "batch", "clipped", False, 16, 64, _PPO | {"critic_fit": "adam"}),
-    "a3c-ppo": Preset("critic", "change", "clipped", True, 16, 64, _PPO | {"max_staleness": "auto"}),
+    "a3c-ppo": Preset("critic", "change", "clipped", True, 16, 64, _PPO | {"max_staleness": "auto", "momentum": "auto"}),
     "natural-gradient": Preset("critic", "batch", "natural", False, 32, 64, _NPG),
     "trpo": Preset("critic", "batch", "trust-region", False, 32, 64, _TRPO),
     "quasi-newton": Preset("critic", "batch", "quasi-newton", False, 32, 64, _QUASI_NEWTON),

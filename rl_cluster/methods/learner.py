@@ -45,7 +45,7 @@ class Descent:
             optimizer = self._optimizers[part] = Optimizer(kind, place.stop - place.start)
             for name, fresh in optimizer.state.items():
                 optimizer.state[name] = self.state.setdefault(f"{part}.{name}", fresh)
-        change = self._optimizers[part].step(gradient[place], job.max_grad_norm, job.momentum)
+        change = self._optimizers[part].step(gradient[place], job.max_grad_norm, float(job.momentum))
         split = self.parts["critic"].start - place.start
         change[:split] *= -rate * job.learning_rate
         critic_rate = job.critic_learning_rate

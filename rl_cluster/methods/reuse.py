@@ -7,6 +7,7 @@ from rl_cluster.agent.rollout import Rollout
 from rl_cluster.methods.learner import Learner
 
 SMALLEST_MINIBATCH = 32
+AUTO_MOMENTUM = 0.9
 # Steps that are always a little stale must be a little shorter.
 CAUTION = 0.7
 # So many full steps may pass between a worker's copy of the weights and its push, at no cost to learning.
@@ -30,14 +31,14 @@ class Reuse:
         batch, _ = learner.estimate(rollout, track=False)
         steps, size = int(rollout.real.sum()), job.minibatch_size
         self.samples_left = self._instalment = job.epochs * steps
-        self._job, self._rate = job, learner.context.rate
+        self._rate, momentum = learner.context.rate, AUTO_MOMENTUM
         if workers > 2:
             size = min(size, max(SMALLEST_MINIBATCH, steps // (2 * stretch)))
             self._instalment = size * (stretch - 1) + 1
-            # Momentum that outlives a push is one more delay.
-            self._job = job.model_copy(update={"momentum": 0.0})
+            momentum = 0.0  # Momentum that outlives a push is one more delay.
             # Adam learns the same from each sample when its step goes with the root of the minibatch.
             self._rate *= CAUTION * math.sqrt(size / job.minibatch_size)
+        self._job = job.model_copy(update={"momentum": momentum}) if job.momentum == "auto" else job
         self._minibatches = (some for _ in range(job.epochs) for some in batch.minibatches(size, learner.rng))
 
     def advance(self) -> int:

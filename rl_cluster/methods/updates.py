@@ -55,6 +55,8 @@ class Updater:
                 return np.add(change, weights, out=change)
             case "change":
                 return weights + sum(damping(part.delay) * part.payload for part in parts)
+            case "batch" if not any(rollout.real.any() for rollout in payloads):
+                return weights  # Every environment spent this short rollout on its reset.
             case "batch":
                 learner = self._learner
                 learner.job = self.job

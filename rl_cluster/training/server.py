@@ -12,7 +12,7 @@ from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.methods.learner import Context
 from rl_cluster.methods.updates import Contribution, Order, Updater
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
@@ -28,6 +28,7 @@ class Member:
     joined: bool = False
     sequence: int = 0
     pushes: int = 0
+    unlearned: Tally | None = None  # A rollout whose change in weights is still to come.
     moved_at: float = field(default_factory=monotonic)
 
 
@@ -104,10 +105,12 @@ class ParameterServer:
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
+        if member.unlearned:  # Counted only now, so that the rollout that ends the run is learned from.
+            self.progress.add(member.unlearned, None)
+        member.unlearned = None if counted else push.tally
         if counted:
             self._gather(push)
         else:
-            self.progress.add(push.tally, None)
             self._absorb(push.tally.statistics)
         if len(self._gathered) >= self._pushes_per_update():
             self._update()

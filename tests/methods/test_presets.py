@@ -130,6 +130,7 @@ def other_values(key, value):
         "cg_iterations": [1],
         "lbfgs_iterations": [1],
         "epsilon": [1],
+        "momentum": [0.3],
         "exploration_steps": [10],
         "target_period": [1],
         "temperature": [100],
@@ -141,13 +142,14 @@ def other_values(key, value):
 
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
+    {"algorithm": "a3c-ppo", "interleave": 4},
     {"algorithm": "q-learning", "exploration": "softmax"},
     {"algorithm": "q-learning", "exploration": "greedy"},
     *({"algorithm": name, "critic_fit": "lbfgs"} for name in ("vpg", "ppo", "trpo")),
 ]
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: " ".join(variant.values()))
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: " ".join(map(str, variant.values())))
 def test_each_setting_changes_the_training_or_is_refused(variant):
     base = {"env": Rich, "workers": 0, "interleave": 2, "network": {"hidden": [4]}, "stop": {"steps": 10**4}}
     base |= small(variant["algorithm"]) | variant
@@ -163,7 +165,9 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
             load_job(None, base | {key: getattr(job, key)})
     for key in sorted(accepted):
         for value in other_values(key, getattr(job, key)):
-            if (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
+            if key == "epsilon":  # It shows only once ε has fallen that far.
+                assert outcome(exploration_steps=10, epsilon=value) != outcome(exploration_steps=10)
+            elif (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
                 assert outcome(**{key: value}) != unchanged, f"{key}: {value} changed nothing"
 
 

@@ -28,6 +28,7 @@ def test_a3c_with_one_worker_is_a2c(does):
 def test_one_full_batch_epoch_of_ppo_is_an_a2c_step(algorithm, does):
     # SGD, since Adam's first step would hide a wrong scale.
     common = A2C | {"env_kwargs": {"does": does}, "optimizer": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
+    del common["momentum"]
     ppo = moved(1, algorithm=algorithm, epochs=1, minibatch_size=24, **common)
     assert np.abs(ppo).max() > 1e-3
     np.testing.assert_allclose(ppo, moved(1, algorithm="a2c", **common), atol=1e-6)
@@ -134,3 +135,16 @@ def test_each_search_climbs_a_bowl(name, rounds):
         weights, state["candidates"] = SEARCHES[name](job, state, weights, scores, rng)
         scores = -np.square(state["candidates"] - top).sum(1)
     assert weights == pytest.approx(top, abs=0.1)
+
+
+def test_a_batch_without_one_real_step_changes_nothing(train):
+    # CartPole's own vector environment spends a step on each reset.
+    run = train(
+        env="CartPole-v1",
+        algorithm="ppo",
+        envs_per_worker=1,
+        rollout_steps=1,
+        normalize_advantages=False,
+        stop={"steps": 100},
+    )
+    assert run.summary["status"] == "finished" and run.summary["episodes"] > 1

@@ -91,3 +91,8 @@ def test_many_workers_learn_on_the_defaults(train, algorithm, workers):
     settings = {"stop": {"steps": 35_000}, "evaluation": {"every_steps": 5000, "episodes": 5}, "backend": "plain"}
     run = train(env="CartPole-v1", algorithm=algorithm, interleave=workers, **settings)
     assert rl_cluster.evaluate(run, best=True)["mean_return"] > 400
+
+
+def test_the_rollout_that_ends_the_run_is_learned_from(train):
+    summary = train(env="CartPole-v1", algorithm="a3c-ppo", backend="plain", stop={"steps": 1000}).summary
+    assert (summary["steps"], summary["updates"]) == (1024, 1)
