@@ -1,21 +1,23 @@
 """Run folders that are elsewhere: mirrored to storage that pyarrow knows, and copied home."""
 
+import hashlib
 import os
+import re
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Protocol
-from urllib.parse import urlsplit
+from typing import Any, Protocol
 
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import dump_job, read_settings
 
 CODE = "code"  # The folder of a submitted run that holds the user's files.
-RECEIPT = ".fetched"
+RECEIPT = ".fetched"  # The run's name, then a line for each file as it was fetched.
+PATH_KEYS = ("workdir", "init_from")
 MIRROR_SECONDS = 5
 
 
@@ -28,14 +30,19 @@ class Source(Protocol):
         """Raises FileNotFoundError if the file has gone."""
 
 
+def refuse_password(uri: str | None) -> None:
+    # A secret key may hold slashes, which hide it from a URI parser.
+    if re.search(r"://[^/:]*:(?!\d+/).*@", uri or ""):
+        raise JobError("storage: a password in the URI would be saved with the run; use environment variables")
+
+
 class Stored:
     """The run folder at `uri`, or the one called `name` under it."""
 
     def __init__(self, uri: str, name: str = "") -> None:
         from pyarrow import fs
 
-        if urlsplit(uri).password:
-            raise JobError("storage: a password in the URI would be saved with the run; use environment variables")
+        refuse_password(uri)
         try:
             self._disk, root = fs.FileSystem.from_uri(uri)
         except (ValueError, OSError) as error:
@@ -74,6 +81,13 @@ def _worth_copying(files: list[str]) -> list[str]:
     return sorted(kept, key=lambda file: ("checkpoints/" not in file, file))
 
 
+def _is_mirror(files: list[str], folder: Path, storage: str) -> bool:
+    """Whether these stored files came from `folder`. No two runs give an event file the same name."""
+    events = [file for file in files if "tensorboard/events." in file and not file.startswith(f"{CODE}/")]
+    named = (folder / "job.yaml").exists() and read_settings(folder / "job.yaml").get("storage") == storage
+    return named and (not events or any((folder / file).exists() for file in events))
+
+
 @contextmanager
 def mirrored(job: Job, folder: Path) -> Iterator[None]:
     """Keeps a copy of `folder` under `job.storage` while the block runs, and once more as it ends."""
@@ -82,8 +96,8 @@ def mirrored(job: Job, folder: Path) -> Iterator[None]:
         return
     stored = Stored(job.storage, folder.resolve().name)
     sent: dict[str, int] = dict.fromkeys(stored.files(), 0)
-    if sent and not (folder / "job.yaml").exists():
-        raise JobError(f"storage: {job.storage} already holds a run called {stored.name}; choose another --out")
+    if sent and not _is_mirror(list(sent), folder, job.storage):
+        raise JobError(f"storage: {job.storage} already holds a run called {stored.name}; use another folder name")
 
     def send() -> None:
         files = _worth_copying([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
@@ -118,13 +132,21 @@ def mirrored(job: Job, folder: Path) -> Iterator[None]:
             raise RunFailed(f"the run is in {folder}, but its copy in storage is behind: {error}") from None
 
 
+def _inventory(folder: Path) -> Iterator[str]:
+    """A line for each file, but for those that our own commands make afresh."""
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        if path.is_file() and "__pycache__" not in name.parts and path.name not in (RECEIPT, ".lock", "report.html"):
+            with path.open("rb") as file:
+                yield f"{hashlib.file_digest(file, 'sha256').hexdigest()} {str(name)!a}"
+
+
 def copy_home(source: Source, out: Path) -> None:
     """Makes `out` a whole copy of the run, or leaves it as it was. Replaces only an untouched earlier copy."""
     receipt = out / RECEIPT
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        ours = receipt.is_file() and receipt.read_text() == source.name
-        written = (path for path in out.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-        if not ours or any(path.stat().st_mtime_ns > receipt.stat().st_mtime_ns for path in written):
+        name, *fetched = receipt.read_text().split("\n") if receipt.is_file() else [None]
+        if name != source.name or not set(fetched).issuperset(_inventory(out)):
             raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
     out = out.resolve()
     try:
@@ -135,7 +157,7 @@ def copy_home(source: Source, out: Path) -> None:
             for path in [*copy.rglob("job.yaml"), *copy.glob("best*.yaml")]:
                 if not path.is_relative_to(copy / CODE):
                     _point_at_code(path, copy, source.name)
-            (copy / RECEIPT).write_text(source.name)
+            (copy / RECEIPT).write_text("\n".join([source.name, *_inventory(copy)]))
             with suppress(FileNotFoundError):
                 out.rename(Path(scratch, "earlier"))
             copy.rename(out)
@@ -170,8 +192,14 @@ def _download(source: Source, copy: Path) -> None:
 def _point_at_code(job_file: Path, run: Path, name: str) -> None:
     """Turns the head's paths into the run's own, so that the copy can be moved."""
     settings = read_settings(job_file)
-    for key in ("workdir", "init_from"):
+    for key in PATH_KEYS:
         _, found, rest = settings.get(key, "").rpartition(f"/{name}/{CODE}")
         if found:
-            settings[key] = os.path.relpath(run / f"{CODE}{rest}", job_file.parent)
-    job_file.write_text(dump_job(settings))
+            settings[key] = str(run / f"{CODE}{rest}")
+    job_file.write_text(dump_job(movable(settings, job_file, run)))
+
+
+def movable(settings: dict[str, Any], job_file: Path, root: Path) -> dict[str, Any]:
+    """The settings for `job_file`, with their paths into `root` made relative."""
+    inside = [key for key in PATH_KEYS if settings.get(key) and Path(settings[key]).is_relative_to(root.resolve())]
+    return settings | {key: os.path.relpath(settings[key], job_file.parent.resolve()) for key in inside}

@@ -1,3 +1,5 @@
+import os
+import shutil
 import subprocess
 import sys
 
@@ -42,6 +44,17 @@ def test_storage_holds_the_run_and_sheds_its_old_checkpoints(train, tmp_path):
         train(**SHORT, storage=str(tmp_path / "nfs"), out=tmp_path / "other" / run.path.name)
 
 
+@pytest.mark.parametrize("renamed", [False, True])
+def test_resuming_never_overwrites_another_run_in_storage(train, tmp_path, renamed):
+    store = tmp_path / "nfs"
+    train(**SHORT, storage=str(store), out=tmp_path / "a" / "run")
+    other = train(**SHORT, storage=str(store) if renamed else None, out=tmp_path / "b" / "other").path
+    before = contents(store)
+    with pytest.raises(JobError, match="already holds a run"):
+        rl_cluster.resume(other.rename(other.with_name("run")), storage=str(store), stop={"steps": 6000})
+    assert contents(store) == before
+
+
 def test_a_run_comes_back_from_s3(train, tmp_path, s3):
     run = train(**SHORT, storage=s3("runs"))
     copy_home(Stored(s3(f"runs/{run.path.name}")), tmp_path / "home")
@@ -70,6 +83,27 @@ def test_fetching_replaces_only_an_untouched_copy(train, tmp_path):
     with pytest.raises(JobError, match="would overwrite"):
         copy_home(source, out)
     assert contents(out) == before
+
+
+def test_fetching_keeps_an_old_file_that_was_moved_in_but_not_a_report(train, tmp_path):
+    source, out = Stored(str(train(**SHORT).path)), tmp_path / "copy"
+    copy_home(source, out)
+    (out / "report.html").write_text("")
+    copy_home(source, out)
+    for name in ("notes.txt", "job.yaml"):
+        changed = shutil.copytree(out, tmp_path / name)
+        (changed / name).write_text("mine")
+        os.utime(changed / name, (0, 0))
+        with pytest.raises(JobError, match="would overwrite"):
+            copy_home(source, changed)
+
+
+@pytest.mark.parametrize("workdir", ["code", "/head/runs/name/code"])
+def test_a_copy_finds_its_own_code(tmp_path, workdir):
+    (tmp_path / "name").mkdir()
+    (tmp_path / "name" / "job.yaml").write_text(f"workdir: {workdir}")
+    copy_home(Stored(str(tmp_path / "name")), tmp_path / "copy")
+    assert (tmp_path / "copy" / "job.yaml").read_text() == "workdir: code\n"
 
 
 @pytest.mark.parametrize(
