@@ -69,6 +69,7 @@ def run_sweep(
             stack.callback(FolderLock(sweep.path).close)
             refuse_if_taken(sweep.path)
         stack.enter_context(mirrored(design.whole, sweep.path))
+        stack.callback(sweep.make_trials_movable)
         sweep.save_job()
         sweep.save_index()
         watcher = stack.enter_context(contextlib.closing(Watcher(sweep, progress)))

@@ -81,7 +81,7 @@ class Point(NamedTuple):
     """A point of the grid. With ranges, it has `samples` configurations; without, one."""
 
     values: Values
-    identity: str  # The same for any two spellings of the same job.
+    identity: str  # The same for any two spellings of the same job and ranges.
     environment: str
     jobs: list[Job]  # At the ends of the ranges.
 
@@ -158,13 +158,13 @@ class Design:
             "check_steps would be ignored without a scheduler": tune.check_steps and tune.scheduler == "none",
         }
         for key, axis in tune.space.items():
-            root = key.partition(".")[0]
+            root, listed = key.partition(".")[0], plain(getattr(axis, "choice", axis))
             faults |= {
                 f"{key} cannot be an axis{': set tune.seeds' * (key == 'seed')}": (
                     root in ("seed", "tune", "workdir", "storage", "pip")
                 ),
-                f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT
-                in repr(plain(getattr(axis, "choice", axis))),
+                f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT in repr(listed),
+                f"the values of {key} must be finite; for no limit, use a large number": not _is_finite(listed),
                 f"{key} and an axis inside it would overwrite each other": any(
                     other.startswith(f"{key}.") for other in tune.space
                 ),
@@ -215,7 +215,8 @@ class Design:
         if jobs[0].schedule == "linear":  # Its step sizes follow from its budget.
             kept["stop"] = settings["stop"]
         swept = {key: value for key, value in values.items() if key.partition(".")[0] in (*ADJUSTABLE, "init_from")}
-        identity = _digest([with_overrides(kept, dict.fromkeys(self.ranges)), swept])
+        ranges = {key: axis.model_dump(exclude_none=True) for key, axis in self.ranges.items()}
+        identity = _digest([with_overrides(kept, ranges), swept])
         return Point(values, identity, environment_of(settings), jobs)
 
     def job(self, values: Values, seed: int | None = None) -> Job:
@@ -235,6 +236,12 @@ class Design:
         elif self.tune.scheduler == "asha":
             steps = [rung for k in range(32) if (rung := self.check_steps * REDUCTION**k) < self.budget]
         return [*steps, None]
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _is_live(key: str) -> bool:

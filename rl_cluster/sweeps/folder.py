@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job, Stop
+from rl_cluster.job import EvaluationSettings, Job, Stop
 from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, with_overrides
 from rl_cluster.runs.files import as_json, write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY
-from rl_cluster.sweeps.design import ADJUSTABLE, Design, Values, environment_of
+from rl_cluster.runs.storage import movable
+from rl_cluster.sweeps.design import ADJUSTABLE, DEFAULT_SAMPLES, Design, Tune, Values, environment_of
 
 FORMAT = 1
 INDEX, SCORES = "sweep.json", "scores.json"
@@ -66,7 +67,7 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
         raise JobError(f"{key} is an axis, so that value would be ignored; set tune.space.{key}=[...] or null")
     if not (path and is_sweep(path)):
         return design
-    read_index(path)
+    reviewed = any(configuration.reviewed for configuration in read_index(path))
     stored = read_settings(path / JOB)
     # Defaults that follow the machine or the budget stay as the sweep began.
     pinned = {"workers": stored.get("workers")} if settings.get("workers") is None else {}
@@ -77,10 +78,31 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
     for key in (before.keys() | after.keys()) - {*ADJUSTABLE, *design.tune.space}:
         if before.get(key) not in (after.get(key), PYTHON_OBJECT):
             raise JobError(f"{key} cannot change in the sweep in {path}; make it an axis, or use another folder")
-    if (design.tune.scheduler == "pbt") != (stored["tune"].get("scheduler") == "pbt"):
-        raise JobError(f"scheduler: pbt cannot begin or end in the sweep in {path}; use another folder")
+    if change := _unfair_change(stored, design, reviewed):
+        raise JobError(f"{change} in the sweep in {path}: its trials would not compare fairly; use another folder")
     _refuse_lower_limits(path, Stop.model_validate(stored.get("stop") or {}), design)
     return design
+
+
+def _unfair_change(stored: dict[str, Any], design: Design, reviewed: bool) -> str | None:
+    """A scheduler's earlier comparisons stand, so later ones must be made in the same way."""
+    was, now = Tune.model_validate(stored["tune"] | {"space": None}), design.tune
+    if was.scheduler != now.scheduler and (was.scheduler, now.scheduler) != ("asha", "none"):
+        return f"tune.scheduler cannot change from {was.scheduler} to {now.scheduler}"
+    if now.scheduler == "none":
+        return None
+    stops, evaluations = (
+        [section.model_validate(settings.get(key) or {}).model_dump() for settings in (stored, design.settings)]
+        for key, section in (("stop", Stop), ("evaluation", EvaluationSettings))
+    )
+    changes = {
+        "tune.check_steps cannot change": was.check_steps != design.check_steps,
+        "evaluation cannot change": evaluations[0] != evaluations[1],
+        "stop can change only in its steps": stops[0] | {"steps": 0} != stops[1] | {"steps": 0},
+        "tune.seeds cannot grow": reviewed and now.seeds > was.seeds,
+        "tune.samples cannot grow": reviewed and design.samples > (was.samples or DEFAULT_SAMPLES),
+    }
+    return next((f"under {now.scheduler}, {change}" for change, found in changes.items() if found), None)
 
 
 def _refuse_lower_limits(path: Path, before: Stop, design: Design) -> None:
@@ -185,4 +207,13 @@ class Sweep:
             pinned["init_from"] = job.init_from
         if design.tune.scheduler != "none":
             pinned["tune.check_steps"] = design.check_steps
-        write_atomically(self.path / JOB, dump_job(with_overrides(design.settings, pinned)))
+        self.write_job(self.path / JOB, with_overrides(design.settings, pinned))
+
+    def write_job(self, file: Path, settings: dict[str, Any]) -> None:
+        write_atomically(file, dump_job(movable(settings, file, self.path)))
+
+    def make_trials_movable(self) -> None:
+        """A trial does not know that its code may lie in the sweep's folder."""
+        for file in self.path.glob(f"*-seed*/{JOB}"):
+            if self.path.resolve().name in file.read_text():  # Parsing them all would be slow.
+                self.write_job(file, read_settings(file))

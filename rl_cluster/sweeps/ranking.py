@@ -6,7 +6,7 @@ import math
 from statistics import fmean
 from typing import Any
 
-from rl_cluster.job_file import dump_job
+from rl_cluster.job_file import plain
 from rl_cluster.maths.statistics import bootstrap_interval, clearly_above, interquartile_mean
 from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
@@ -83,18 +83,23 @@ def rank(sweep: Sweep) -> list[Row]:
     return sorted(rows, key=lambda row: row["rank"] is None)
 
 
-def verdicts(rows: list[Row]) -> list[str]:
+def verdicts(rows: list[Row], scheduler: str = "none") -> list[str]:
     """What can be concluded, for each environment."""
     lines, several = [], len({row["environment"] for row in rows}) > 1
     for best in (row for row in rows if row["rank"] == 1):
         others = [row for row in rows if row["environment"] == best["environment"] and (row["rank"] or 0) > 1]
         place = f" in environment {best['environment']}" * several
         line = f"Best{place}: {label(best['values']) or 'the job as it is'}."
-        if tied := sum(row["tied"] for row in others):
+        if best["score"] is None:
+            never = best["status"].startswith(f"{best['seeds']} of ")
+            line = f"No configuration{place} reached the target{'' if never else ' with enough of its seeds'}, "
+            line += f"so the order falls back on {'' if never else 'how many did, then '}the return. "
+            line += "Raise the budget, such as stop.steps."
+        elif tied := sum(row["tied"] for row in others):
             line += f" The leaders cannot be told apart: {tied} more {'is' if tied == 1 else 'are'} within noise of it."
             if best["score"] is not None and best["score"] == best["low"] == others[0]["score"]:
-                line += " Every seed scores the same, so try tune.rank_by=steps, with a stop.return."
-            else:
+                line += " Every seed scores the same, so try a new sweep with tune.rank_by=steps and a stop.return."
+            elif scheduler != "pbt":  # A population cannot take in new seeds.
                 line += f" Raise tune.seeds (now {best['seeds']}) to separate them."
         elif others:
             line += " It is clearly ahead of the other finishers."
@@ -106,8 +111,9 @@ def table(rows: list[Row], rank_by: str) -> list[list[str]]:
     """The heading and the rows, as people read them."""
     keys = list(rows[0]["values"]) if rows else []
     lines = [["rank", "#", *keys, "return" if rank_by == "return" else f"{rank_by} to target", "95% interval", ""]]
+    shown = "{:,.0f}".format if rank_by == "steps" else number
     for row in rows:
-        score, low, high = ("?" if row[key] is None else number(row[key]) for key in COLUMNS[:3])
+        score, low, high = ("?" if row[key] is None else shown(row[key]) for key in COLUMNS[:3])
         numbers = ["", ""] if row["score"] is None else [score, f"{low} to {high}"]
         values = [text(value, digits=3) for value in row["values"].values()]
         lines.append([str(row["rank"] or "-"), f"{row['configuration']:03d}", *values, *numbers, row["status"]])
@@ -132,7 +138,7 @@ def write_ranking(sweep: Sweep, rows: list[Row]) -> None:
         for position, row in enumerate(row for row in rows if row["rank"] == 1)
     }
     for name, row in best.items():
-        write_atomically(sweep.path / name, dump_job(sweep.design.job(row["values"])))
+        sweep.write_job(sweep.path / name, plain(sweep.design.job(row["values"])))
     for stale in [*sweep.path.glob(BEST), *sweep.path.glob("best-[0-9]*.yaml")]:
         if stale.name not in best:
             stale.unlink()

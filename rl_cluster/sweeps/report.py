@@ -18,7 +18,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job_file import read_settings
 from rl_cluster.maths.statistics import interquartile_mean
 from rl_cluster.runs.files import write_atomically
-from rl_cluster.runs.folder import JOB, read_metrics, read_summary
+from rl_cluster.runs.folder import JOB, SUMMARY, read_metrics, read_summary
 from rl_cluster.sweeps.design import ADJUSTABLE, environment_of, label, text
 from rl_cluster.sweeps.folder import is_sweep, read_index
 from rl_cluster.sweeps.ranking import Row, table
@@ -59,8 +59,8 @@ def report(*folders: str | PathLike[str], out: str | PathLike[str] | None = None
     if not paths:
         raise JobError("name at least one run or sweep to report on")
     for path in paths:
-        if not (path / JOB).is_file():
-            raise JobError(f"{path} is not the folder of a run or a sweep: it has no {JOB}")
+        if missing := [name for name in (JOB, SUMMARY) if not (path / name).is_file()]:
+            raise JobError(f"{path} is not the folder of a run or a sweep: it has no {missing[0]}")
     file = Path(out or paths[0] / "report.html").absolute()
     if file.suffix.lower() not in (".html", ".htm"):
         raise JobError(f"the report is a web page, so its name should end in .html; got {file.name}")
@@ -167,7 +167,8 @@ def _curves(series: list[Series]) -> Iterable[str]:
         learning.legend(loc="outside lower center", ncols=2)
     caption = "The mean of the last 100 training episodes: the interquartile mean over seeds, and their range."
     yield _picture(learning, "Learning curves", caption if by_steps.lines else "No episode has ended yet.")
-    stale.set(ylabel="staleness, in updates", ylim=(0, max(1, stale.get_ylim()[1])))
+    top = max(1, stale.get_ylim()[1])
+    stale.set(ylabel="staleness, in updates", ylim=(-0.04 * top, top))  # The axis would hide a line at 0.
     spent.set(xlabel="% of the workers' time", xlim=(0, 100), ylim=(len(series) - 0.5, -0.5))
     spent.set_yticks(range(len(series)), [shorten(item.name, 50) for item in series])
     for i, name in enumerate(spent.get_yticklabels()):
@@ -204,5 +205,7 @@ def _effects(rows: list[Row], rank_by: str) -> Iterable[str]:
                 axes.hlines(scores[finished & (places == place)].mean(), place - 0.25, place + 0.25, color="#222")
         axes.scatter(places, scores, s=18, edgecolors="C0", facecolors=np.where(finished, "C0", "none"), zorder=3)
         axes.set(xlabel=key, ylabel="evaluation return" if rank_by == "return" else f"{rank_by} to target")
+        if rank_by == "steps":
+            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     caption = "A dot for each configuration, hollow if it was scored before the end. A bar is the mean at that value."
     yield _picture(figure, "The effect of each setting", caption)

@@ -85,7 +85,7 @@ class Watcher:
             "trials_failed": sum("error" in outcome for outcome in latest),
             "steps": sum(outcome.get("steps", 0) for outcome in latest),
             "rank_by": design.tune.rank_by,
-            "verdict": verdicts(self.rows),
+            "verdict": verdicts(self.rows, design.tune.scheduler),
             "ranking": self.rows,
         }
         write_summary(sweep.path, self.summary)

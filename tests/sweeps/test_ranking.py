@@ -1,6 +1,9 @@
 import csv
 
+import pytest
+
 from rl_cluster.job_file import load_job
+from rl_cluster.runs.folder import write_job
 from rl_cluster.sweeps.ranking import rank, verdicts, write_ranking
 from tests.sweeps.scored import open_sweep, play
 
@@ -28,6 +31,7 @@ def test_one_lucky_run_does_not_win(tmp_path):
 def test_the_verdict_says_whether_the_leaders_differ(tmp_path_factory):
     close = ranked(tmp_path_factory.mktemp("a"), {0.1: [90, 100, 120], 0.2: [95, 100, 110], 0.3: [1, 2, 3]})
     assert "cannot be told apart: 1 more" in verdicts(close)[0]
+    assert "tune.seeds" in verdicts(close)[0] and "tune.seeds" not in verdicts(close, "pbt")[0]
     assert "clearly ahead" in verdicts(ranked(tmp_path_factory.mktemp("b"), {0.1: [99, 100, 101], 0.2: [1, 2, 3]}))[0]
     assert "cannot be told apart" in verdicts(ranked(tmp_path_factory.mktemp("c"), {0.1: [100], 0.2: [1]}))[0]
 
@@ -62,3 +66,24 @@ def test_environments_are_ranked_apart_and_their_text_stays_text(tmp_path):
         rows = [(row["rank"], row["env_kwargs.map"], row["gamma"]) for row in csv.DictReader(file)]
     assert rows == [("1", "'=1+1", "0.1"), ("2", "'=1+1", "0.2"), ("1", "b", "0.2"), ("2", "b", "0.1")]
     assert [load_job(tmp_path / name).gamma for name in ("best.yaml", "best-2.yaml")] == [0.1, 0.2]
+
+
+@pytest.mark.parametrize(("reason", "said"), [("steps", "the target, so"), ("return", "with enough of its seeds")])
+def test_the_verdict_names_no_best_if_the_target_was_missed(tmp_path, reason, said):
+    scores = {0.1: [1, 2, 3], 0.2: [4, 5, {"score": 6, "stop_reason": reason}]}
+    rows = ranked(tmp_path, scores, {"rank_by": "steps"}, stop={"return": 5, "steps": 9000})
+    (line,) = verdicts(rows)
+    assert order(rows) == [(1, 0.2), (2, 0.1)]
+    assert said in line and "Raise the budget" in line and "Best" not in line and "noise" not in line
+
+
+def test_a_sweep_that_holds_its_code_can_be_moved(tmp_path):
+    path, moved = tmp_path / "sweep", tmp_path / "moved"
+    (path / "code").mkdir(parents=True)
+    play(sweep := open_sweep(path, {"seeds": 1}, workdir=str(path / "code")), lambda values, seed: 1)
+    write_ranking(sweep, rank(sweep))
+    write_job(path / "000-seed1", sweep.design.job({}))
+    sweep.make_trials_movable()
+    path.rename(moved)
+    for name in ("job.yaml", "best.yaml", "000-seed1/job.yaml"):
+        assert load_job(moved / name).workdir == str(moved / "code")

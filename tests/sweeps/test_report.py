@@ -40,6 +40,7 @@ def test_a_sweeps_text_stays_text(tmp_path):
 
 
 def test_wrong_calls_are_refused(train, tmp_path):
+    (tmp_path / "job.yaml").write_text("env: CartPole-v1")
     with pytest.raises(rl_cluster.JobError, match="not the folder of a run or a sweep"):
         rl_cluster.report(tmp_path)
     run = train(env="CartPole-v1", stop={"steps": 100})

@@ -57,6 +57,35 @@ def test_changes_that_would_mix_unlike_trials_are_refused(tmp_path):
         open_sweep(tmp_path, GRID)
 
 
+@pytest.mark.parametrize("axis", [{"uniform": [0.6, 0.7]}, {"choice": [0.5, 0.6, 0.7]}])
+def test_another_range_is_drawn_afresh_and_the_first_can_come_back(tmp_path, axis):
+    first = SEARCH | {"space": {"gamma": {"choice": [0.5, 0.6]}}}
+    play(open_sweep(tmp_path, first), gamma)
+    sweep = open_sweep(tmp_path, first | {"space": {"gamma": axis}})
+    assert len(play(sweep, gamma)) == 54 and rank(sweep)[0]["score"] > 0.65
+    assert not list(due(open_sweep(tmp_path, first)))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "tune", "settings", "message"),
+    [
+        ("none", {"scheduler": "asha"}, {}, "from none to asha"),
+        ("pbt", {"scheduler": "none"}, {}, "from pbt to none"),
+        ("asha", {"check_steps": 500}, {}, "check_steps cannot change"),
+        ("asha", {}, {"evaluation": {"episodes": 3}}, "evaluation cannot change"),
+        ("pbt", {}, {"stop": {"steps": 9000, "return": 5}}, "only in its steps"),
+        ("pbt", {"seeds": 3}, {}, "seeds cannot grow"),
+        ("pbt", {"samples": 4}, {}, "samples cannot grow"),
+    ],
+)
+def test_a_schedulers_comparisons_stay_alike(tmp_path, scheduler, tune, settings, message):
+    first = SEARCH | {"samples": 3, "scheduler": scheduler}
+    play(open_sweep(tmp_path, first), lambda values, seed: 1)
+    with pytest.raises(JobError, match=message):
+        open_sweep(tmp_path, first | tune, **settings)
+    assert any(due(open_sweep(tmp_path, first, stop={"steps": 20_000})))
+
+
 def test_more_samples_keep_the_earlier_draws(tmp_path_factory):
     few, many = (open_sweep(tmp_path_factory.mktemp("s"), SEARCH | {"samples": count}) for count in (3, 5))
     drawn = [item.drawn["gamma"] for item in many.configurations]
