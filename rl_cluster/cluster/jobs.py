@@ -9,12 +9,10 @@ import os
 import re
 import secrets
 import shlex
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import requests
@@ -23,10 +21,10 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from rl_cluster.cluster.entry import LINK
 from rl_cluster.cluster.shipping import runtime_env
-from rl_cluster.cluster.submission import Submission, whole_job
+from rl_cluster.cluster.submission import Submission, checked_resume
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import make_job, parse_overrides, read_settings
+from rl_cluster.job_file import make_job, parse_overrides
 from rl_cluster.runs.storage import Source, Stored
 
 SAVE_SECONDS = 60  # How long a stopped job may take to save before Ray kills it.
@@ -140,11 +138,7 @@ class Service(JobSubmissionClient):
         attempts = self._attempts().get(source.name, [])
         if attempts and not attempts[-1].status.is_terminal():
             raise JobError(f"{source.name} is still {attempts[-1].status}; stop it first")
-        if "job.yaml" not in source.files():
-            raise JobError(f"{source.name} has no run to continue; submit its job again")
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(source.read("job.yaml"))
-            job, _ = whole_job(read_settings(file.name), parse_overrides(words))
+        job = checked_resume(source, parse_overrides(words))
         storage = run if isinstance(source, Stored) else ""
         self._expose_runs()
         if storage and self.files(f"{source.name}/job.yaml"):
@@ -192,8 +186,8 @@ class Service(JobSubmissionClient):
         for attempt in attempts:
             shown, ended = 0, False
             while not ended:
-                ended = not follow or self.get_job_status(attempt.submission_id).is_terminal()
-                text = self.get_job_logs(attempt.submission_id)
+                ended = not follow or self.get_job_status(str(attempt.submission_id)).is_terminal()
+                text = self.get_job_logs(str(attempt.submission_id))
                 yield text[shown:]
                 shown = len(text)
                 time.sleep(0 if ended else 1)
@@ -201,7 +195,7 @@ class Service(JobSubmissionClient):
     def stop(self, name: str) -> None:
         """Returns once the job has saved and ended."""
         for attempt in self._find(name)[-1:]:
-            self._wait(attempt.submission_id, stopping=True)
+            self._wait(str(attempt.submission_id), stopping=True)
 
     def stop_all(self) -> None:
         for name in self._attempts():

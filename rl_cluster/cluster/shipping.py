@@ -54,21 +54,21 @@ def _values(value: Any) -> Iterator[Any]:
 def _uses_workdir(job: Job) -> bool:
     """Whether the job names anything there. If not, the folder may be anything, a home folder even."""
     settings = job.settings()
-    names = []
+    names, objects = [], False
     for value in _values([settings.get(key) for key in ("env", "env_kwargs", "wrappers", "network", "tune")]):
-        if callable(value):
-            return True
+        objects |= callable(value)
         if not isinstance(value, str) or not value or os.path.isabs(value):
             continue
         source = value.rpartition(":")[0]
-        if source.endswith(".py") and os.path.normpath(source).startswith(os.pardir):
+        file = source if source.endswith(".py") else value
+        if os.path.normpath(file).startswith("../") and (file != value or os.path.exists(Path(job.workdir, file))):
             raise JobError(
-                f"{source} lies outside the folder that is sent to the cluster, {job.workdir}. "
+                f"{file} lies outside the folder that is sent to the cluster, {job.workdir}. "
                 "Set workdir to a folder that holds it, and name the file from there"
             )
         module = source.partition(".")[0]
         names += [value, source, module, f"{module}.py"]
-    return any(name and os.path.exists(os.path.join(job.workdir, name)) for name in names)
+    return objects or any(name and os.path.exists(os.path.join(job.workdir, name)) for name in names)
 
 
 def _reason_to_leave(path: Path) -> str | None:

@@ -1,7 +1,10 @@
 """Checks a job on the user's machine, so that a mistake costs no trip to the cluster."""
 
 import contextlib
+import math
+import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from rl_cluster.cluster.shipping import SHIPPED_CODE
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import dump_job, make_job, read_settings, with_overrides
+from rl_cluster.runs.folder import JOB, SUMMARY, read_summary
+from rl_cluster.runs.storage import Source, refuse_password
 
 INIT_FROM = ".init_from"
 
@@ -18,19 +23,52 @@ class Submission(NamedTuple):
     files: dict[str, bytes]  # To send beside the user's folder.
 
 
-def whole_job(settings: dict[str, Any], overrides: dict[str, Any]) -> tuple[Job, Any]:
+def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path | None = None) -> tuple[Job, Any]:
     """The job, and its design if it is a sweep."""
-    if with_overrides(settings, overrides).get("tune") is None:
-        return make_job(with_overrides(settings, overrides)), None
     from rl_cluster.sweeps.folder import design_for
 
-    design = design_for(settings, overrides, None)
+    given = with_overrides(settings, overrides)
+    refuse_password(str(given.get("storage")))
+    if given.get("tune") is None:
+        return make_job(given), None
+    design = design_for(settings, overrides, folder)
+    if "init_from" in design.tune.space:
+        raise JobError("tune: submit sends one checkpoint, so init_from cannot be an axis; submit a sweep for each")
     return design.whole, design
+
+
+def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
+    """Refuses what the head would, since there a refusal would mark the run as failed."""
+    from rl_cluster.runs.preparation import stored_job
+    from rl_cluster.sweeps.folder import INDEX, is_sweep
+
+    files, new_limits = source.files(), any(key.partition(".")[0] == "stop" for key in overrides)
+    if JOB not in files:
+        raise JobError(f"{source.name} has no run to continue; submit its job again")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, source.name)
+        for file in files:
+            if file in (JOB, INDEX, SUMMARY) or (new_limits and re.fullmatch(rf"\d+-seed\d+/{SUMMARY}", file)):
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file).write_bytes(source.read(file))
+        try:
+            if is_sweep(folder):
+                return _whole_job(read_settings(folder / JOB), overrides, folder)[0]
+            job = stored_job(folder, overrides)
+        except JobError as error:
+            raise JobError(str(error).replace(f"{scratch}/", "")) from None
+        refuse_password(job.storage)
+        if overrides and SUMMARY in files and (done := read_summary(folder))["status"] == "finished":
+            spent = [key for key in ("steps", "seconds") if done[key] >= (getattr(job.stop, key) or math.inf)]
+            if spent or job.stop == stored_job(folder, {}).stop:
+                key = f"stop.{spent[0] if spent else done['stop_reason']}"
+                raise JobError(f"this run has already reached {key}; raise it, or set {key}=null")
+    return job
 
 
 def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
     settings = read_settings(path) if path else {}
-    job, design = whole_job(settings, overrides)
+    job, design = _whole_job(settings, overrides)
     from rl_cluster.runs.checkpoints import load_checkpoint
     from rl_cluster.runs.preparation import prepare
 

@@ -6,9 +6,12 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from rl_cluster.cluster.shipping import SHIPPED_CODE, runtime_env
+from rl_cluster.cluster.submission import checked, checked_resume
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import load_job
+from rl_cluster.runs.storage import Stored
 from tests.cluster.service import write_project
+from tests.sweeps.scored import open_sweep
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,6 +55,43 @@ def test_what_cannot_be_sent_is_refused_by_name(tmp_path):
     put(tmp_path / "videos/a.mp4", 150_000_000)
     with pytest.raises(JobError, match=r"videos \(150 MB\).*\.rayignore"):
         sent(job)
+
+
+def test_data_outside_the_folder_is_refused(tmp_path):
+    job = write_project(tmp_path / "project")
+    put(tmp_path / "shared/d.csv")
+    with pytest.raises(JobError, match=r"\.\./shared/d.csv lies outside"):
+        sent(job, env_kwargs={"path": "../shared/d.csv"})
+    assert sent(job, env_kwargs={"tiles": ["..", "../"]})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"storage": "s3://key:secret@bucket/runs"}, "password"),
+        ({"storage": "s3://key:sec/ret@bucket/runs", "tune.seeds": 1}, "password"),
+        ({"tune.space.init_from": ["a", "b"]}, "init_from cannot be an axis"),
+    ],
+)
+def test_submit_refuses_here_what_the_head_could_not_run(overrides, message):
+    with pytest.raises(JobError, match=message):
+        checked(None, {"env": "CartPole-v1"} | overrides)
+
+
+def test_a_continuation_is_checked_here(train, tmp_path):
+    run, sweep = train(env="CartPole-v1", stop={"steps": 100}).path, tmp_path / "sweep"
+    (sweep / "000-seed1").mkdir(parents=True)
+    (sweep / "000-seed1" / "summary.json").write_text('{"steps": 5000}')
+    open_sweep(sweep, {"seeds": 1})
+    for folder, spent in ((run, "already reached stop.steps"), (sweep, ": sweep/000-seed1 has trained past")):
+        for overrides, message in [
+            ({"network.hidden": [8]}, "network cannot change"),
+            ({"storage": "s3://key:secret@bucket/runs"}, "password"),
+            ({"stop.steps": 50}, spent),
+        ]:
+            with pytest.raises(JobError, match=message):
+                checked_resume(Stored(str(folder)), overrides)
+        assert checked_resume(Stored(str(folder)), {"stop.steps": 20_000}).stop.steps == 20_000
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
