@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.representer import SafeRepresenter
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
@@ -27,7 +28,17 @@ class _Constructor(SafeConstructor):
         number = self.construct_yaml_float(node)
         return int(number) if "." not in node.value and number.is_integer() and abs(number) < 2**53 else number
 
+    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
 
+
+class _Representer(SafeRepresenter):
+    def represent_tuple(self, value: tuple[Any, ...]) -> Any:
+        return self.represent_sequence("!tuple", value, flow_style=all(type(item) in (int, float) for item in value))
+
+
+_Representer.add_representer(tuple, _Representer.represent_tuple)
+_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
 _Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_number)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
 
@@ -69,7 +80,7 @@ def _check_size(value: Any, source: str) -> None:
             raise JobError(f"{source} nests deeper than {MAX_DEPTH} levels")
         if seen > MAX_VALUES:
             raise JobError(f"{source} holds more than {MAX_VALUES:,} values")
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list | tuple):
             pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
 
 
@@ -122,7 +133,7 @@ def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) ->
             raise JobError(f"the key {sections[0]}… nests deeper than {MAX_DEPTH} levels")
         place = result
         for name in sections:
-            if isinstance(place.get(name), list):
+            if isinstance(place.get(name), list | tuple):
                 raise JobError(f"{path}: {name} is a list, which can only be set whole, as {name}=[...]")
             place[name] = dict(place[name]) if isinstance(place.get(name), dict) else {}
             place = place[name]
@@ -152,7 +163,7 @@ def refuse_lost_objects(settings: dict[str, Any]) -> None:
 
 
 def _python_object_key(value: Any, path: str = "") -> str | None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return next(filter(None, (_python_object_key(item, f"{path}{key}.") for key, item in items)), None)
     return path[:-1] if isinstance(value, str) and value == PYTHON_OBJECT else None
@@ -167,7 +178,7 @@ def explain(error: ValidationError, settings: Any) -> str:
         for part in item["loc"]:  # Names of union members stand between the real keys.
             if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
                 keys.append(str(part))
-                value = value[part]
+                value = cast(Any, value)[part]
         message = item["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
         if item["type"] == "missing":
             keys, message = [*keys, str(item["loc"][-1])], "is needed"
@@ -194,13 +205,13 @@ def _most_apt(messages: dict[str, str]) -> list[str]:
 
 
 def plain(value: Any) -> Any:
-    """`value` in the types that YAML and JSON hold; anything else becomes a marker."""
+    """`value` in the types that a job file holds; anything else becomes a marker."""
     if isinstance(value, Job):
         return plain(value.settings())
     if isinstance(value, dict) and all(type(key) in SCALARS for key in value):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
     if getattr(value, "ndim", None) == 0:
         return value.item()
     return value if type(value) in SCALARS else PYTHON_OBJECT
@@ -208,6 +219,7 @@ def plain(value: Any) -> Any:
 
 def dump_job(job: Job | dict[str, Any]) -> str:
     writer = YAML(typ="safe", pure=True)
+    writer.Representer = _Representer
     writer.default_flow_style = False
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     text = io.StringIO()

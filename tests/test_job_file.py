@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +12,11 @@ from rl_cluster.job_file import dump_job, load_job, parse_overrides, read_settin
 TEXT = "env: CartPole-v1\nstop:\n  steps: 1e6\n"
 PLAIN = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("1e_.:-# 'ynéo\n", max_size=6),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab1", max_size=2), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text("ab1", max_size=2), inner, max_size=3)
+    ),
     max_leaves=8,
 )
 
@@ -83,12 +88,18 @@ def test_values_come_back_from_a_saved_job(written, value):
     assert load_job(written(saved)).env_kwargs == {"value": value}
 
 
+def test_a_tuple_has_a_tag_and_hides_no_lost_object(written):
+    assert parse_overrides(["env_kwargs.goal=!tuple [3, 0]"]) == {"env_kwargs.goal": (3, 0)}
+    with pytest.raises(JobError, match=r"env_kwargs\.pair\.1 was a Python object"):
+        load_job(written(dump_job({"env": "X", "env_kwargs": {"pair": (1, print)}})))
+
+
 @dataclasses.dataclass
 class Config:
     size: int = 3
 
 
-@pytest.mark.parametrize("value", [Config(), np.zeros(2), {(0, 1): "wall"}, print])
+@pytest.mark.parametrize("value", [Config(), np.zeros(2), {(0, 1): "wall"}, print, sys.version_info])
 def test_a_python_object_is_asked_for_again(written, value):
     path = written(dump_job(load_job(None, {"env": "X", "env_kwargs": {"config": value}})))
     with pytest.raises(JobError, match=r"env_kwargs\.config was a Python object"):
