@@ -27,6 +27,10 @@ class Interrupted(KeyboardInterrupt):
         self.path = path
 
 
+class Terminated(SystemExit):
+    """SIGTERM ends a command, as opposed to a `sys.exit` in the user's code."""
+
+
 def user_traceback(error: BaseException) -> str:
     """The traceback from where our own code handed over to the user's."""
     report = traceback.TracebackException.from_exception(error)

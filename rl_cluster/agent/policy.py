@@ -8,8 +8,9 @@ from rl_cluster.agent.dense import Memory
 from rl_cluster.agent.distribution import Distribution, Exploration
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.normaliser import return_scale
-from rl_cluster.envs.actions import flat_mask
+from rl_cluster.envs.actions import flat_mask, stacked_masks
 from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.envs.spaces import check_tuples
 from rl_cluster.errors import JobError, NonFinite
 from rl_cluster.maths.moments import Statistics
 
@@ -84,11 +85,14 @@ class Policy:
 
     def _features(self, observation: Any) -> tuple[Features, bool]:
         codec, single = self.network.observations, False
-        if self._is_list(observation):
+        listed = self._is_list(observation)
+        for item in observation if listed else [observation]:
+            check_tuples(codec.space, item)
+        if listed:
             parts = {leaf.name: np.stack([leaf.take(item) for item in observation]) for leaf in codec.leaves}
         else:
             parts = {leaf.name: leaf.pick(observation) for leaf in codec.leaves}
-            rows = parts[codec.leaves[0].name].shape[:1]
+            rows = () if isinstance(observation, list) else parts[codec.leaves[0].name].shape[:1]
             if not rows or any(parts[leaf.name].shape != (*rows, *leaf.shape) for leaf in codec.leaves):
                 parts, single = {leaf.name: leaf.take(observation)[None] for leaf in codec.leaves}, True
         try:
@@ -105,9 +109,7 @@ class Policy:
         if mask is None:
             home = {"info": "info['action_mask']", "method": "env.action_masks()"}.get(str(source), "the mask")
             raise JobError(f"this policy was trained with an action mask: pass {home} as action_mask")
-        if isinstance(mask, tuple) and not single:
-            mask = np.hstack(mask)
-        masks = [flat_mask(mask)] if single else [flat_mask(row) for row in mask]
+        masks = [flat_mask(mask)] if single else stacked_masks(mask)
         if len(masks) != count:
             raise JobError(f"action_mask has {len(masks)} rows for {count} observations")
         legal = self.network.actions.legal(masks)

@@ -21,7 +21,7 @@ from rl_cluster.cli.arguments import (
     overrides_from,
 )
 from rl_cluster.cli.results import describe_evaluation, describe_run, working
-from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.errors import JobError, RunFailed, Terminated
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -112,11 +112,15 @@ app.command()(sweeps.report)
 service.register(app)
 
 
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(128 + number)
+
+
 def main() -> None:
     # Before NumPy loads: its idle threads would spin on the workers' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Until a run takes the signal over, leave by an exception, so that environments are closed.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         app(prog_name="rl-cluster")
     except (JobError, RunFailed) as error:

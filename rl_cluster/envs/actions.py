@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_cluster.envs.spaces import Leaf, assemble, leaves_of
+from rl_cluster.envs.spaces import Leaf, Path, assemble, leaves_of, spelled
 from rl_cluster.errors import JobError
 
 MAX_OUTPUTS = 1_000_000
@@ -65,6 +65,21 @@ class ActionCodec:
         legal[:, self.exists] = np.asarray(masks) > 0
         return legal
 
+    def check_mask_order(self, space: Any, mask: Any, path: Path = ()) -> None:
+        """A mask without keys is read in sorted order, which is not what the author of an unsorted Dict means."""
+        masks = dict(enumerate(mask)) if isinstance(mask, tuple | list) else mask if isinstance(mask, dict) else {}
+        parts: dict[Any, Any] = dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
+        if isinstance(space, spaces.Dict):
+            parts, choosing = space.spaces, {choice[: len(path) + 1] for choice in self.firsts}
+            keys = [key for key in parts if (*path, key) in choosing]
+            if not isinstance(mask, dict) and keys != sorted(keys, key=str):
+                raise JobError(
+                    f"action_mask has no keys, so it would be read in sorted order, but {spelled('action', path)} "
+                    f"declares {keys}. Nest the mask as the action is: a dict with those keys"
+                )
+        for key, part in parts.items():
+            self.check_mask_order(part, masks.get(key), (*path, key))
+
     def values(self, leaf: Leaf, rows: Any, constant: Callable[[Any], Any] = np.asarray) -> Any:
         """From a leaf's columns to its valid values. For torch tensors, `constant` makes a tensor of an array."""
         if not (span := self.ranges.get(leaf.path)):
@@ -101,6 +116,15 @@ class ActionCodec:
             assemble(self.space, dict(zip(lists, row, strict=True)).__getitem__)
             for row in zip(*lists.values(), strict=True)
         ]
+
+
+def stacked_masks(mask: Any) -> Any:
+    """The masks of a batch, listed or stacked, as one for each row."""
+    if isinstance(mask, dict):
+        mask = tuple(mask[key] for key in sorted(mask, key=str))
+    if isinstance(mask, tuple):
+        return np.hstack([stacked_masks(part) for part in mask if part is not None])
+    return [flat_mask(row) for row in mask]
 
 
 def flat_mask(mask: Any) -> np.ndarray:

@@ -45,9 +45,10 @@ class Step(NamedTuple):
 
 def info_numbers(info: dict[str, Any]) -> dict[str, float]:
     numbers = {
-        str(key): float(value)
+        str(key): float(number)
         for key, value in info.items()
-        if isinstance(value, Real | np.bool_) and math.isfinite(value)
+        for number in [value.item() if isinstance(value, np.ndarray) and value.size == 1 else value]
+        if isinstance(number, Real | np.bool_) and math.isfinite(number)
     }
     return dict(list(numbers.items())[:MAX_INFO_KEYS])
 
@@ -93,13 +94,13 @@ class EnvBatch:
         return features
 
 
-def read_mask(source: str, env: Any, observation: Any, info: dict[str, Any]) -> np.ndarray:
+def read_mask(source: str, env: Any, observation: Any, info: dict[str, Any]) -> Any:
     if source == "method":
-        return flat_mask(env.get_wrapper_attr("action_masks")())
+        return env.get_wrapper_attr("action_masks")()
     holder = observation if source == "observation" else info
     if MASK not in holder:
         raise JobError(f"action_mask must be in the {source} of every reset and step, but one lacks it")
-    return flat_mask(holder[MASK])
+    return holder[MASK]
 
 
 class PlainBatch(EnvBatch):
@@ -127,7 +128,7 @@ class PlainBatch(EnvBatch):
     def _see(self, row: int, observation: Any, info: dict[str, Any]) -> None:
         self.observations.write(self._parts, row, observation)
         if self.mask_source:
-            self._masks[row] = read_mask(self.mask_source, self.envs[row], observation, info)
+            self._masks[row] = flat_mask(read_mask(self.mask_source, self.envs[row], observation, info))
 
     def reset(self, seeds: list[int]) -> Features:
         for row, env in enumerate(self.envs):

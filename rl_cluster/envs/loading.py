@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Any
 
 import gymnasium
 
-from rl_cluster.errors import JobError, RunFailed, import_extra, missing_extra, user_traceback
+from rl_cluster.errors import JobError, RunFailed, Terminated, import_extra, missing_extra, user_traceback
 from rl_cluster.job import Job, Reference
 
 INDEX_ARGUMENT = "env_index"
@@ -49,9 +50,9 @@ def users_code(doing: str) -> Iterator[None]:
     """Turns an exception in the user's code into a failure that shows their traceback."""
     try:
         yield
-    except (JobError, RunFailed):
+    except (JobError, RunFailed, Terminated):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RunFailed(f"{doing} failed:\n{user_traceback(error)}") from error
 
 
@@ -136,16 +137,34 @@ def _arguments(creator: Any, given: dict[str, Any], index: int, render_mode: str
         with contextlib.suppress(TypeError):  # An environment without the argument may render all the same.
             signature.bind_partial(render_mode=render_mode)
             arguments["render_mode"] = render_mode
-    check_arguments("env_kwargs", creator, **arguments)
-    return arguments
+    return check_arguments("env_kwargs", creator, **arguments)
 
 
-def check_arguments(key: str, creator: Any, /, *arguments: Any, **kwargs: Any) -> None:
-    """A misspelt argument is a fault of the job, not of the user's code."""
+def check_arguments(key: str, creator: Any, /, *arguments: Any, **kwargs: Any) -> dict[str, Any]:
+    """The keywords for one call. A misspelt one is a fault of the job, not of the user's code."""
     try:
-        inspect.signature(creator).bind(*arguments, **kwargs)
+        signature = inspect.signature(creator)
+        signature.bind(*arguments, **kwargs)
     except TypeError as error:
         raise JobError(f"{key} do not fit {getattr(creator, '__name__', creator)}: {error}") from None
+    kwargs = _copied(kwargs)
+    for name in kwargs.keys() & signature.parameters.keys():
+        value, parameter = kwargs[name], signature.parameters[name]
+        # By their names, because an annotation may be text that cannot be evaluated.
+        types = set(re.findall(r"\w+", str(parameter.annotation).lower()))
+        if isinstance(value, str) and isinstance(parameter.default, bool) and not types & {"str", "literal"}:
+            raise JobError(f"{key}: {name} is the text {value!r}, which is no flag; write true or false")
+        only_tuple = "tuple" in types and not types & {"list", "sequence", "iterable"}
+        if type(value) is list and (only_tuple or isinstance(parameter.default, tuple)):
+            kwargs[name] = tuple(value)
+    return kwargs
+
+
+def _copied(value: Any) -> Any:
+    """Plain containers anew, so that an instance that changes one changes neither the others' nor the job's."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
 
 
 def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) -> Any:
@@ -169,8 +188,7 @@ def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) ->
         unwrapped.callback(env.close)
         for wrapper in job.wrappers:
             wrap = resolve(wrapper.name, job.workdir)
-            check_arguments("a wrapper's kwargs", wrap, env, **wrapper.kwargs)
-            env = wrap(env, **wrapper.kwargs)
+            env = wrap(env, **check_arguments("a wrapper's kwargs", wrap, env, **wrapper.kwargs))
             if not isinstance(env, gymnasium.Env):
                 raise JobError(f"wrappers: {wrapper.name} should return a gymnasium.Env, not {type(env).__name__}")
         unwrapped.pop_all()

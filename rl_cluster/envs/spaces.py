@@ -1,7 +1,9 @@
 """Nested Gymnasium spaces as flat lists of leaves, and as JSON."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -98,6 +100,16 @@ def assemble(space: Any, value_at: Callable[[Path], Any], path: Path = ()) -> An
         return value_at(path)
     parts = {key: assemble(child, value_at, (*path, key)) for key, child in children}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+
+
+def check_tuples(space: Any, value: Any, path: Path = ()) -> None:
+    """Picking leaves would ignore a tuple's extra parts, and take an array's rows for its parts."""
+    if isinstance(space, spaces.Tuple) and (getattr(value, "ndim", 1) != 1 or length_hint(value) != len(space)):
+        raise JobError(f"{spelled('observation', path)} should be a tuple of {len(space)} parts, not {value!r:.60}")
+    for key, child in _children(space) or ():
+        if not isinstance(child, LEAF_TYPES):
+            with contextlib.suppress(LookupError, TypeError):  # `pick` names what is missing.
+                check_tuples(child, value[key], (*path, key))
 
 
 def describe(space: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_cluster.envs.actions import ActionCodec
+from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
@@ -89,18 +89,20 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
     except TypeError:
         raise JobError(OLD_GYM) from None
     result = env.reset(seed=seed % 2**31)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise JobError(OLD_GYM)
+    observation, info = result[0], _checked_info("reset", result[1])
     start_seconds = time.perf_counter() - started
-    mask_source = _find_mask(env, result[1]) if actions.groups else None
-    observation, info = result
+    mask_source = _find_mask(env, info) if actions.groups else None
     step_seconds = []
     for _ in range(3):
         for leaf in leaves:
             leaf.take(observation)
         row = np.zeros((1, actions.groups + actions.numbers))
         if mask_source:
-            legal = actions.legal([read_mask(mask_source, env, observation, info)])
+            mask = read_mask(mask_source, env, observation, info)
+            actions.check_mask_order(env.action_space, mask)
+            legal = actions.legal([flat_mask(mask)])
             if not legal.any(-1).all():
                 raise JobError("action_mask is empty: the environment allows no action, yet the episode goes on")
             row[:, : actions.groups] = legal.argmax(-1)
@@ -123,9 +125,16 @@ def _step(env: Any, action: Any) -> Any:
         if "(expected 5, got 4)" in str(error):  # A wrapper has met the old form first.
             raise JobError(OLD_GYM) from None
         raise
-    if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
+    if not (isinstance(result, tuple | list) and len(result) == 5):
         raise JobError(OLD_GYM)
+    _checked_info("step", result[4])
     return result
+
+
+def _checked_info(method: str, info: Any) -> dict[str, Any]:
+    if not isinstance(info, dict):
+        raise JobError(f"the info that {method} returns must be a dict, if only {{}}, but is {info!r:.60}")
+    return info
 
 
 def _holds_mask(space: Any) -> bool:

@@ -44,10 +44,10 @@ def _threads(job: Job) -> dict[str, int]:
 def _built(backend: str, spec: Any, size: int, kwargs: dict[str, Any]) -> Any:
     creator = entry_point(spec, spec.vector_entry_point)
     try:
-        check_arguments("env_kwargs", creator, num_envs=size, **kwargs)
+        kwargs = check_arguments("env_kwargs", creator, num_envs=size, **kwargs)
     except JobError as error:
         raise Unfit(backend, str(error)) from None
-    return creator(num_envs=size, **kwargs)
+    return creator(**kwargs)
 
 
 def _native(job: Job, spec: Any, size: int, kwargs: dict[str, Any]) -> Any:

@@ -94,3 +94,11 @@ def test_a_dense_policy_needs_no_ray_no_torch_and_no_environment(train):
     )
     done = subprocess.run([sys.executable, "-c", program, run.path], capture_output=True, text=True, timeout=60)
     assert done.stdout.strip() == str(rl_cluster.load_policy(run).act([[350, 480]] * 7).tolist()), done.stderr
+
+
+def test_a_tuple_of_another_form_is_not_misread(policy_for):
+    policy = policy_for("Blackjack-v1")
+    assert policy.act((1, 1, 1)) == policy.act(np.ones(3, int)) == policy.act([[1, 1, 1]] * 2)[0]
+    for observation in (np.ones((3, 3), int), np.ones((5, 3), int), (1, 1, 1, 1), [(1, 1, 1, 1)], [(1, 1)] * 3, 1):
+        with pytest.raises(ValueError, match="observation"):
+            policy.act(observation)

@@ -10,6 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 
 import rl_cluster
 from rl_cluster import JobError, RunFailed
+from rl_cluster.envs.batch import info_numbers
+from rl_cluster.errors import Terminated
 from tests.probes import Clock, Cue, Masked
 
 BRIEF = {"stop": {"steps": 200}, "envs_per_worker": 2}
@@ -131,3 +133,48 @@ def test_a_missing_extra_gives_the_install_command(train, monkeypatch, settings,
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(JobError, match=rf"pip install '\.\[{extra}\]'"):
         train(**settings)
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, lambda part: (part,)], ids=["alone", "in a Tuple"])
+def test_a_flat_mask_is_refused_where_its_order_is_in_doubt(train, wrap):
+    def trained(mask, **parts):
+        space = wrap(spaces.Dict(**parts))
+        env = Cue(action_space=spaces.Tuple(space) if isinstance(space, tuple) else space)
+        env.action_masks = lambda: wrap(mask)
+        return train(env=lambda: env, **BRIEF)
+
+    two = spaces.Discrete(2)
+    with pytest.raises(JobError, match=r"declares \['move', 'attack'\]. Nest the mask"):
+        trained([1, 0, 0, 1], move=two, attack=two)
+    trained([1, 0, 0, 1], push=spaces.Box(0, 1), attack=two, move=two)
+    policy = rl_cluster.load_policy(trained({"move": [1, 0], "attack": [0, 1]}, move=two, attack=two))
+    actions = policy.act([0], wrap({"move": np.array([[1, 0]]), "attack": np.array([[0, 1]])}))
+    assert actions == wrap({"move": 0, "attack": 1})
+
+
+def test_an_exit_in_an_environment_is_a_failure_but_sigterm_is_not(train, tmp_path):
+    class Leaves(Clock):
+        way_out = SystemExit
+
+        def step(self, action):
+            if self.time == 10:
+                raise self.way_out
+            return super().step(action)
+
+    with pytest.raises(RunFailed, match="SystemExit"):
+        train(env=Leaves, env_kwargs={"length": 20})
+    assert rl_cluster.Run(tmp_path / "run0").summary["status"] == "failed"
+    Leaves.way_out = Terminated
+    with pytest.raises(Terminated):
+        train(env=Leaves, env_kwargs={"length": 20})
+
+
+def test_info_is_a_dict_whose_numbers_may_be_arrays_of_one(train):
+    class Silent(Clock):
+        def step(self, action):
+            return *super().step(action)[:4], None
+
+    with pytest.raises(JobError, match="info that step returns must be a dict"):
+        train(env=Silent)
+    info = {"a": np.array(True), "b": np.array([0.5]), "c": np.zeros(2), "d": np.array(["text"])}
+    assert info_numbers(info) == {"a": 1, "b": 0.5}
