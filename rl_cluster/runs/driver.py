@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
@@ -11,7 +12,7 @@ from typing import Any
 
 from rl_cluster import __version__
 from rl_cluster.envs.batch import Halted, Watch
-from rl_cluster.errors import JobError, NonFinite, RunFailed
+from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, save_checkpoint
 from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import MetricsLog, write_job, write_summary
@@ -26,6 +27,8 @@ SUMMARY_SECONDS = 2.0
 KEPT_INCIDENTS = 200
 # The server has been lost so often without a new checkpoint that something else must be wrong.
 SERVER_LOSS_LIMIT = 5
+# An evaluation is announced once it has taken so long, and may pass stop.seconds by a tenth and so long.
+LONG_EVALUATION_SECONDS, OVERTIME_SECONDS = 5.0, 10.0
 
 
 class Driver:
@@ -48,6 +51,8 @@ class Driver:
         self._evaluated_at = record.get("steps", 0)
         self._server_losses = 0
         self._watch = Watch()
+        self._show: Callable[[Status], None] = lambda status: None
+        self._told_of_info = False
 
     @property
     def _best_by(self) -> str:
@@ -58,7 +63,8 @@ class Driver:
         with contextlib.suppress(JobError):  # None yet, or damaged: the next report gives a new one.
             if has_checkpoint(self.path, "best"):
                 record = load_checkpoint(self.path, "best").snapshot.record
-                self._best_record = record if record["best_by"] == self._best_by else {}
+                if record["best_by"] == self._best_by and record["steps"] > self.history.get("env_changed_at", -1):
+                    self._best_record = record
         self._begin_generation()
 
     def _begin_generation(self) -> None:
@@ -79,15 +85,20 @@ class Driver:
         try:
             status = self.team.advance()
             self._record(status, final=False)
-            if monotonic() - self._saved_at >= self.job.checkpoint_seconds and not status.stop_reason:
-                self.save()
-                self._server_losses = 0
+            if not status.stop_reason:
+                self._keep_up(status)
         except ServerLost as lost:
             self._restart_server(lost)
             return None
+        return status
+
+    def _keep_up(self, status: Status) -> None:
+        """Writes the checkpoint and the summary, if they are due."""
+        if monotonic() - self._saved_at >= self.job.checkpoint_seconds:
+            self.save()
+            self._server_losses = 0
         if monotonic() - self._summarised_at >= SUMMARY_SECONDS:
             self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
-        return status
 
     def _restart_server(self, lost: ServerLost) -> None:
         self._server_losses += 1
@@ -100,6 +111,14 @@ class Driver:
         self._begin_generation()
 
     def _record(self, status: Status, final: bool) -> None:
+        if status.best:
+            self._nominate(status.best)
+        every = self.job.evaluation.every_steps
+        if status.reports and not self.interrupted and not status.failure:
+            self._mind_info(status.reports[-1])
+            done = final or status.stop_reason
+            if every and (done or status.reports[-1]["steps"] // every > self._evaluated_at // every):
+                self._evaluate(status)
         while self.team.incidents:
             incident = self.team.incidents.pop(0)
             if (counter := f"{incident['kind']}s") in self.history:
@@ -108,27 +127,47 @@ class Driver:
                 -KEPT_INCIDENTS:
             ]
             status.notices.append(incident["message"])
-        if status.best:
-            self._nominate(status.best)
-        every = self.job.evaluation.every_steps
-        if every and status.reports and not self.interrupted and not status.failure:
-            done = final or status.stop_reason
-            if done or status.reports[-1]["steps"] // every > self._evaluated_at // every:
-                self._evaluate(status.reports[-1])
         status.notices, self._notices = self._notices + status.notices, []
         self._metrics.append(status.reports)
         self._latest = status.reports[-1] if status.reports else self._latest
 
-    def _evaluate(self, report: dict[str, Any]) -> None:
+    def _mind_info(self, report: dict[str, Any]) -> None:
+        lacking = [key for key in self.job.stop.info if f"info/{key}" not in report]
+        if lacking and report["return_mean"] is not None and not self._told_of_info:
+            self._told_of_info = True
+            message = "has no mean while some episodes end without that number; give it in every episode's last info"
+            self.team.incidents.append({"kind": "info", "message": f"stop.info.{lacking[0]} {message}"})
+
+    def _evaluate(self, status: Status) -> None:
+        report, began, told = status.reports[-1], monotonic(), False
+        name = f"evaluation at {report['steps']:,} steps"
+        allowed = 1.1 * (self.job.stop.seconds or math.inf) + OVERTIME_SECONDS - status.seconds
+
+        def meanwhile() -> None:
+            nonlocal told
+            if monotonic() - began > allowed:
+                raise RunFailed("stop.seconds has passed")
+            try:
+                self._keep_up(status)
+                if not told and monotonic() - began >= LONG_EVALUATION_SECONDS:
+                    told, notice = True, f"{name} is under way; evaluation.episodes and max_steps set its length"
+                    self._show(dataclasses.replace(status, reports=[], notices=[notice]))
+            except Exception as error:  # Carried out past the handlers that would blame the environment.
+                raise Halted from error
+
         snapshot, self._evaluated_at = self.team.snapshot(), report["steps"]
         checkpoint = Checkpoint(self.path, self.plan.architecture, snapshot, [])
         try:
             policy = policy_of(checkpoint, self.job.workdir)
-            result = score_policy(self.plan, policy, self.job.evaluation.episodes, True, self.job.seed, self._watch)
-        except Halted:
+            result = score_policy(
+                self.plan, policy, self.job.evaluation.episodes, True, self.job.seed, self._watch, meanwhile
+            )
+        except Halted as halted:
+            if halted.__cause__:
+                raise halted.__cause__ from None
             return
-        except NonFinite as error:  # Nothing was learnt from it, so training can go on.
-            self._notices.append(f"evaluation at {report['steps']:,} steps was dropped: {error}")
+        except RunFailed as error:  # Nothing was learnt from it, so training can go on.
+            self.team.incidents.append({"kind": "evaluation", "message": f"{name} was dropped: {error}"})
             return
         report |= {"evaluation_score": result["score"], "evaluation_steps": snapshot.record["steps"]}
         record = {"steps": snapshot.record["steps"], "best_score": (True, result["score"])}
@@ -206,20 +245,21 @@ class Driver:
         self._summarised_at = monotonic()
 
     def run(self, show: Callable[[Status], None]) -> None:
+        self._show = show
         try:
-            self._run(show)
+            self._run()
         except OSError as error:
             raise RunFailed(
                 f"cannot write in {self.path}: {error.strerror or error}. Earlier checkpoints are intact"
             ) from error
 
-    def _run(self, show: Callable[[Status], None]) -> None:
+    def _run(self) -> None:
         status = None
         try:
             self.start()
             while not self.interrupted and not (status and status.stop_reason):
                 if status := self.step():
-                    show(status)
+                    self._show(status)
             if status and status.failure:
                 raise RunFailed(status.failure)
         except KeyboardInterrupt:  # Repeated signals: the first did not get through a hung simulator.
@@ -230,7 +270,7 @@ class Driver:
             error.add_note(f"The run so far is in {self.path}")
             raise
         if status := self.finish((status and status.stop_reason) or "signal"):
-            show(status)
+            self._show(status)
 
 
 def _versions() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Scoring a policy on whole episodes."""
 
 import contextlib
+from collections.abc import Callable
 from statistics import fmean, stdev
 from typing import Any
 
@@ -13,6 +14,7 @@ from rl_cluster.envs.batch import Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.envs.task import open_batch
 from rl_cluster.training.plan import Plan
+from rl_cluster.training.progress import info_means
 
 EPISODIC_STEP_LIMIT, CONTINUING_STEP_LIMIT = 30_000, 1000
 
@@ -23,10 +25,20 @@ def step_limit(plan: Plan) -> int:
 
 
 def score_policy(
-    plan: Plan, policy: Policy, episodes: int, greedy: bool, seed: int, watch: Watch | None = None
+    plan: Plan,
+    policy: Policy,
+    episodes: int,
+    greedy: bool,
+    seed: int,
+    watch: Watch | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """The same seed gives the same starts, whatever the policy."""
+    """The same seed gives the same starts, whatever the policy. `meanwhile` is called before each step."""
     from scipy.special import stdtrit
+
+    def choose(distribution: Distribution) -> np.ndarray:
+        meanwhile()
+        return distribution.mode() if greedy else policy.sample(distribution)
 
     job = plan.job
     size = min(episodes, plan.most_envs)
@@ -35,7 +47,7 @@ def score_policy(
         batch = open_batch(job, plan.task, policy.network.observations, size, first_index, watch or Watch())
         with contextlib.closing(batch):
             collector = Collector(batch, policy.network, np.random.default_rng(seed))
-            cut_short = collector.play(Distribution.mode if greedy else policy.sample, episodes, step_limit(plan))
+            cut_short = collector.play(choose, episodes, step_limit(plan))
     played = collector.episodes
     returns = [episode.total for episode in played]
     mean, spread = fmean(returns), stdev(returns) if episodes > 1 else None
@@ -51,10 +63,7 @@ def score_policy(
         "actions": "greedy" if greedy else "sampled",
         "cut_short": cut_short,
         "step_limit": step_limit(plan),
-        "info": {
-            key: fmean(episode.info[key] for episode in played if key in episode.info)
-            for key in sorted({key for episode in played for key in episode.info})
-        },
+        "info": info_means(played),
     }
     if job.continuing:
         result["average_value"] = mean / length / (1 - job.gamma) if job.gamma < 1 else None

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from statistics import fmean
 from time import monotonic, process_time
 from typing import Any
@@ -15,6 +16,12 @@ TELLING_EPISODES = 20
 REWARD_WINDOW = 10_000
 REPORT_SECONDS = 5.0
 COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_applied", "gradients_dropped")
+
+
+def info_means(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Only of the numbers that every episode has: one that is set on success alone would average 1."""
+    keys = set.intersection(*(set(episode.info) for episode in episodes)) if episodes else set()
+    return {key: fmean([episode.info[key] for episode in episodes]) for key in sorted(keys)}
 
 
 class Progress:
@@ -91,7 +98,7 @@ class Progress:
             if stop.mean_return is not None and (self.return_mean or 0) >= stop.mean_return:
                 return "return"
             for key, target in stop.info.items():
-                if (values := self._info(key)) and fmean(values) >= target:
+                if len(values := self._info(key)) == EPISODE_WINDOW and fmean(values) >= target:
                     return f"info.{key}"
         settled = self.rewards and self.rewards.size >= REWARD_WINDOW
         if settled and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
@@ -159,7 +166,7 @@ class Progress:
             row |= {"learning_rate": self.job.learning_rate * rate}
         means = {name: sum(values) / len(values) for name, values in self._losses.items()}
         row |= {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
-        row |= {f"info/{key}": fmean(self._info(key)) for key in sorted({k for e in self.recent for k in e.info})}
+        row |= {f"info/{key}": mean for key, mean in info_means(self.recent).items()}
         self._begin_report()
         return row
 

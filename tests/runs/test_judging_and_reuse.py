@@ -33,3 +33,14 @@ def test_a_run_starts_from_anothers_weights_and_statistics(train):
         train(env=Clock, init_from=source.path)
     with pytest.raises(JobError, match="that run's network has hidden"):
         train(env="CartPole-v1", init_from=source.path, network={"hidden": [8]})
+
+
+def test_a_number_that_only_some_episodes_have_has_no_mean(train, capsys):
+    class Sparse(Cue):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": True} if self.side else {}
+
+    run = train(env=Sparse, stop={"info": {"success": 0.9}, "steps": 5000}, progress=True)
+    assert run.summary["stop_reason"] == "steps" and "info/success" not in run.metrics[-1]
+    assert capsys.readouterr().err.count("stop.info.success has no mean") == 1
+    assert rl_cluster.evaluate(run, env=Sparse)["info"] == {}
