@@ -18,7 +18,15 @@ from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
 from rl_cluster.runs.policies import policy_of
-from rl_cluster.runs.preparation import Prepared, already_reached, prepare, prepare_resume, reopen, stored_job
+from rl_cluster.runs.preparation import (
+    Prepared,
+    already_reached,
+    free_env_index,
+    prepare,
+    prepare_resume,
+    reopen,
+    stored_job,
+)
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.storage import mirrored
 from rl_cluster.runs.video import record_video
@@ -147,7 +155,10 @@ def _drive(prepared: Prepared, claim: Callable[[], Path], address: str | None, p
 
 def open_run(path: Location, overrides: dict[str, Any], best: bool) -> tuple[Plan, Checkpoint]:
     folder = Path(path).absolute()
-    return reopen(folder, stored_job(folder, overrides), "best" if best else "latest")
+    if is_sweep(folder):
+        trial = min(folder.glob("*/checkpoints"), default=folder / "TRIAL/checkpoints").parent
+        raise JobError(f"{folder} is a sweep; name the folder of one of its trials, such as {trial}")
+    return reopen(folder, stored_job(folder, overrides), "best" if best else "latest", free_env_index(folder))
 
 
 def evaluate(

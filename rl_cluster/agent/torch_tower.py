@@ -14,6 +14,11 @@ from rl_cluster.envs.observations import VECTOR, Features
 from rl_cluster.errors import JobError
 
 
+def require_cuda() -> None:
+    if not torch.cuda.is_available():
+        raise JobError("gpus_per_worker is set, but torch finds no CUDA device here")
+
+
 class TorchTower:
     def __init__(
         self,
@@ -24,8 +29,8 @@ class TorchTower:
         workdir: str,
         seed: int,
     ) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise JobError("gpus_per_worker is set, but torch finds no CUDA device here")
+        if device == "cuda":
+            require_cuda()
         self.normaliser, self.device = normaliser, device
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)

@@ -12,8 +12,9 @@ from typing import Any
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
-from rl_cluster.job_file import dump_job
+from rl_cluster.job_file import dump_job, plain
 from rl_cluster.runs.files import as_json, write_atomically
+from rl_cluster.runs.storage import movable
 
 JOB, METRICS, SUMMARY = "job.yaml", "metrics.jsonl", "summary.json"
 RUN_FILES = (JOB, METRICS, SUMMARY, "checkpoints", "tensorboard")
@@ -79,7 +80,7 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 
 def write_job(path: Path, job: Job) -> None:
-    write_atomically(path / JOB, dump_job(job))
+    write_atomically(path / JOB, dump_job(movable(plain(job), path / JOB, path)))
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:

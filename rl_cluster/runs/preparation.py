@@ -1,5 +1,6 @@
 """All that can refuse a job, done before Ray starts and before anything is written."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
+from rl_cluster.presets import PRESETS, ignored_keys
 from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
 from rl_cluster.runs.folder import JOB
 from rl_cluster.runs.policies import with_trunk
 from rl_cluster.training.messages import Snapshot
-from rl_cluster.training.plan import Plan, check_method_fits
+from rl_cluster.training.plan import MOST_ENVS, Plan, check_method_fits
 from rl_cluster.training.progress import Progress
 
 # The stored weights, optimiser and statistics mean something only under these.
@@ -40,6 +42,7 @@ class Prepared(NamedTuple):
 
 def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     """A new run."""
+    _check_device(job)
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
         architecture = design(job, task)
@@ -58,11 +61,18 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     return Prepared(plan, Snapshot(network.weights, statistics), source.skipped)
 
 
+def _check_device(job: Job) -> None:
+    if job.gpus_per_worker and not job.workers:
+        from rl_cluster.agent.torch_tower import require_cuda
+
+        require_cuda()
+
+
 def _check_same_network(stored: Architecture, plan: Plan) -> None:
     stored.check_fits(plan.task)
     theirs, ours = stored.to_json(), plan.architecture.to_json()
     for key in theirs.keys() - {"observation_space", "trunk"}:
-        if theirs[key] != ours[key]:
+        if not _same(theirs[key], ours[key]):
             raise JobError(f"init_from: that run's network has {key}: {theirs[key]}, and this job's has {ours[key]}")
 
 
@@ -72,9 +82,21 @@ def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
     stored = read_settings(path / JOB)
     # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
     _refuse_changes(stored, {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored})
-    job = make_job(with_overrides(stored, overrides))
+    settings = with_overrides(stored, overrides)
+    # Stored keys that the overrides leave without effect are not the user's fault.
+    algorithm, given = str(stored.get("algorithm")), {key: item for key, item in settings.items() if item is not None}
+    idle = [*(ignored_keys(algorithm, given) if algorithm in PRESETS else ())]
+    idle += ["interleave"] * (settings.get("workers") != 0)
+    job = make_job({key: value for key, value in settings.items() if key in overrides or key not in idle})
     _refuse_changes(stored, plain(job))
     return job
+
+
+def free_env_index(path: Path) -> int:
+    """The first that neither a stored run's workers nor its periodic evaluation can hold."""
+    stored = read_settings(path / JOB)
+    job = make_job({"env": "any"} | {key: stored.get(key) for key in ("workers", "interleave", "envs_per_worker")})
+    return (job.worker_range[1] + 1) * (MOST_ENVS if job.envs_per_worker == "auto" else job.envs_per_worker)
 
 
 def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
@@ -86,6 +108,8 @@ def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
 def _same(before: Any, after: Any) -> bool:
     if isinstance(before, dict) and isinstance(after, dict):
         return all(_same(before.get(key), after.get(key)) for key in before.keys() | after.keys())
+    if isinstance(before, list | tuple) and isinstance(after, list | tuple):
+        return len(before) == len(after) and all(map(_same, before, after))
     return before in (after, PYTHON_OBJECT)
 
 
@@ -104,9 +128,26 @@ def reopen(path: Path, job: Job, kind: str = "latest", first_env_index: int = 0)
 
 
 def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
+    _check_device(job)
     plan, checkpoint = reopen(path, job, first_env_index=first_env_index)
+    if plan.architecture.shared and job.separate_critic:
+        raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
-    return Prepared(plan, checkpoint.snapshot, notices)
+    after = plain(job)
+    before = read_settings(path / JOB) if (path / JOB).is_file() else after
+    if all(_same(before.get(key, after[key]), after[key]) for key in ("env", "env_kwargs", "wrappers")):
+        return Prepared(plan, checkpoint.snapshot, notices)
+    notices.append("the environment has changed, so the recent scores and the best one start afresh")
+    return Prepared(plan, _without_scores(checkpoint.snapshot), notices)
+
+
+def _without_scores(snapshot: Snapshot) -> Snapshot:
+    history = snapshot.record.get("history", {}) | {"env_changed_at": snapshot.record["steps"]}
+    return dataclasses.replace(
+        snapshot,
+        statistics={name: moments for name, moments in snapshot.statistics.items() if name != "rewards"},
+        record=snapshot.record | {"recent_episodes": [], "history": history},
+    )
 
 
 def already_reached(prepared: Prepared) -> str | None:

@@ -42,9 +42,10 @@ def test_a_wrong_trunk_is_refused(train, network, error, complaint):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")
-def test_a_gpu_that_is_not_there_is_refused(train):
+def test_a_gpu_that_is_not_there_is_refused(train, tmp_path):
     with pytest.raises(JobError, match="no CUDA device"):
         train(env=Recall, gpus_per_worker=0.5)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -118,8 +118,8 @@ def test_a_file_beside_the_job_finds_its_sibling_its_data_and_its_own_index(
     team = {"workers": 2} if on_ray else {"interleave": 2}
     evaluation = {"every_steps": 200, "episodes": 2}
     run = train(project / "job.yaml", env=env, algorithm="a2c", evaluation=evaluation, **team, **BRIEF)
-    assert run.summary["return_mean"] == rl_cluster.evaluate(run, 2)["mean_return"] == total
     assert sorted(path.name for path in project.glob("used-*")) == [f"used-{index}" for index in range(6)]
+    assert run.summary["return_mean"] == rl_cluster.evaluate(run, 2)["mean_return"] == total
     assert not list(project.glob("held-*"))
 
 
@@ -163,3 +163,28 @@ def test_a_slow_import_is_not_taken_for_a_slow_simulator(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(gymnasium.registry, "Slow-v0", EnvSpec("Slow-v0", "slow_import:Clock"))
     assert check_task(make_job({"env": "Slow-v0"})).start_seconds < 1
+
+
+def test_arguments_are_each_instances_own_and_tuples_where_tuples_are_wanted(train):
+    seen = []
+
+    def factory(jobs, size: "int | tuple[int, int]", walls: list[tuple[int, int]], goal=(0, 0)):
+        seen.append((jobs["left"].pop(), size, walls, goal))
+        return Clock()
+
+    given = {"jobs": {"left": [1]}, "size": [6, 6], "walls": [(1, 2)], "goal": [3, 0]}
+    run = train(env=factory, env_kwargs=given, **BRIEF)
+    rl_cluster.evaluate(run, 1, env=factory)
+    assert seen == [(1, (6, 6), [(1, 2)], (3, 0))] * 5
+
+
+def test_text_is_not_taken_for_a_flag(train):
+    with pytest.raises(JobError, match=r"is_slippery is the text 'no'.*write true or false"):
+        train(env="FrozenLake-v1", env_kwargs={"is_slippery": "no"})
+
+
+def test_evaluate_keeps_clear_of_a_live_runs_indices(train, project):
+    run = train(project / "job.yaml", interleave=2, **BRIEF)
+    for index in range(6):
+        (project / f"held-{index}").touch()
+    assert rl_cluster.evaluate(run, 2, envs_per_worker=1)["mean_return"] == 107

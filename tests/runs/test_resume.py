@@ -6,6 +6,7 @@ import rl_cluster
 from rl_cluster import JobError
 from rl_cluster.job_file import load_job
 from rl_cluster.runs.checkpoints import load_checkpoint
+from tests.witnesses import Witness
 
 JOB = {"env": "CartPole-v1", "envs_per_worker": 4, "stop": {"steps": 1000}}
 MORE = {"stop.steps": 2000}
@@ -56,11 +57,11 @@ def test_a_finished_run_stays_as_it_is(train):
 
 
 def test_the_best_survives_a_resume_that_goes_badly(train):
-    run = train(**JOB | {"env": "tests.witnesses:Witness", "env_kwargs": {"lengths": [5]}})
+    run = train(**JOB | {"env": lambda: Witness(0, [5])})
     best = run.summary["best"]
-    rl_cluster.resume(run, env_kwargs={"lengths": [2]}, **MORE)
+    rl_cluster.resume(run, env=lambda: Witness(0, [2]), **MORE)
     assert (run.summary["best"], best["score"], run.summary["return_mean"]) == (best, 5, 2)
-    assert rl_cluster.evaluate(run, 1, best=True)["steps"] == best["steps"]
+    assert rl_cluster.evaluate(run, 1, best=True, env=Witness)["steps"] == best["steps"]
 
 
 def test_lines_that_a_crash_left_past_the_checkpoint_go(train):
@@ -78,3 +79,29 @@ def test_an_environment_that_was_an_object_is_asked_for_again(train):
     with pytest.raises(JobError, match="env was a Python object"):
         rl_cluster.resume(run, **MORE)
     assert rl_cluster.resume(run, env=factory, **MORE).summary["steps"] >= 2000
+
+
+def test_scores_from_another_environment_are_forgotten(train):
+    run = train(env="tests.witnesses:Witness", env_kwargs={"lengths": [5]}, stop={"return": 4, "steps": 9000})
+    rl_cluster.resume(run, env_kwargs={"lengths": [2]})
+    assert (run.summary["stop_reason"], run.summary["best"]["score"]) == ("steps", 2)
+
+
+def test_a_shared_critic_is_refused_a_step_size_of_its_own(train):
+    run = train(**JOB, network={"kind": "lstm"})
+    with pytest.raises(JobError, match="critic_learning_rate would be ignored"):
+        rl_cluster.resume(run, critic_learning_rate=0.1, **MORE)
+
+
+def test_stored_keys_that_an_override_leaves_idle_go(train):
+    run = train(**JOB, algorithm="q-learning")
+    with pytest.raises(JobError, match="epsilon: it would be ignored"):
+        rl_cluster.resume(run, exploration="softmax", epsilon=0.1, **MORE)
+    rl_cluster.resume(run, exploration="softmax", **MORE)
+    assert "epsilon" not in (run.path / "job.yaml").read_text()
+
+
+def test_code_inside_the_folder_moves_with_it(train, tmp_path):
+    (tmp_path / "run0/code").mkdir(parents=True)
+    moved = train(**JOB, workdir=tmp_path / "run0/code").path.rename(tmp_path / "moved")
+    assert load_job(moved / "job.yaml").workdir == str(moved / "code")

@@ -1,11 +1,15 @@
+import time
+
 import numpy as np
 import pytest
 
 import rl_cluster
 from rl_cluster.job_file import make_job
+from rl_cluster.runs import driver as driving
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.team import LocalTeam
+from tests.witnesses import Witness
 
 WITNESS = "tests.witnesses:Witness"
 
@@ -57,3 +61,57 @@ def test_a_bad_number_in_a_periodic_evaluation_does_not_end_the_run(train, capsy
     )
     assert run.summary["status"] == "finished" and run.summary["best"] is None
     assert "was dropped: the reward is not finite" in capsys.readouterr().err
+
+
+def evaluated_with(train, disturb, **settings):
+    """A run whose periodic evaluation calls `disturb` at each step of an episode that is long."""
+
+    def env(env_index):
+        return Witness(env_index, [3, 200], seen=lambda index, shown: index and disturb())
+
+    return train(env=env, envs_per_worker=1, evaluation={"every_steps": 100, "episodes": 1}, **settings)
+
+
+def test_a_passing_error_costs_one_evaluation(train):
+    errors = [ConnectionError("hiccup")]
+
+    def disturb():
+        if errors:
+            raise errors.pop()
+
+    summary = evaluated_with(train, disturb, stop={"steps": 300}).summary
+    assert (summary["status"], summary["best"]["score"]) == ("finished", 200)
+    assert "hiccup" in summary["incidents"][0]["message"]
+
+
+def test_a_long_evaluation_is_announced_saved_through_and_ended_by_the_clock(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(driving, "LONG_EVALUATION_SECONDS", 0)
+    monkeypatch.setattr(driving, "OVERTIME_SECONDS", 0)
+    saved = set()
+
+    def disturb():
+        saved.add(max((tmp_path / "run0/checkpoints").glob("latest-*")))
+        time.sleep(0.05)
+
+    run = evaluated_with(train, disturb, stop={"seconds": 2}, checkpoint_seconds=0.01, progress=True)
+    said = capsys.readouterr().err
+    assert "is under way" in said and "was dropped: stop.seconds has passed" in said
+    assert len(saved) > 2 and run.summary["seconds"] < 8
+
+
+def test_a_checkpoint_that_fails_during_an_evaluation_is_not_blamed_on_the_environment(train, monkeypatch):
+    def full(*arguments):
+        raise OSError("disk full")
+
+    def disturb():
+        monkeypatch.setattr(driving, "save_checkpoint", full)
+
+    with pytest.raises(rl_cluster.RunFailed, match=r"^cannot write"):
+        evaluated_with(train, disturb, stop={"steps": 300}, checkpoint_seconds=1e-9)
+
+
+def test_a_sweep_is_not_scored_but_names_a_trial(tmp_path):
+    (tmp_path / "0-seed1/checkpoints").mkdir(parents=True)
+    (tmp_path / "sweep.json").touch()
+    with pytest.raises(rl_cluster.JobError, match=r"is a sweep.*0-seed1$"):
+        rl_cluster.evaluate(tmp_path)
