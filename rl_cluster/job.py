@@ -317,7 +317,8 @@ def _spelt_out(value: Any) -> Any:
 def _section_of(key: str) -> str | None:
     """Advice for a key that stands outside its section."""
     name = key.rpartition(".")[2]
-    for section, model in {"stop": Stop, "network": NetworkSettings, "evaluation": EvaluationSettings}.items():
+    sections: dict[str, type[Section]] = {"stop": Stop, "network": NetworkSettings, "evaluation": EvaluationSettings}
+    for section, model in sections.items():
         if name in [field.alias or own for own, field in model.model_fields.items()]:
             return f"write {section}.{name}=... on the command line, or `{section}: {{{name}: ...}}` in a file"
     return None

@@ -58,8 +58,8 @@ class UserEncoder(nn.Module):
         super().__init__()
         self.codec = codec
         make = resolve(architecture.trunk, workdir)
-        check_arguments("network.trunk_kwargs", make, codec.space, **architecture.trunk_kwargs)
-        self.module = make(codec.space, **architecture.trunk_kwargs)
+        kwargs = check_arguments("network.trunk_kwargs", make, codec.space, **architecture.trunk_kwargs)
+        self.module = make(codec.space, **kwargs)
         if not isinstance(self.module, nn.Module):
             raise JobError(f"network.trunk should make a torch.nn.Module, not a {type(self.module).__name__}")
 

@@ -72,7 +72,7 @@ def _start_node(port: int, cpus: int, scratch: str) -> Any:
         temp_dir=scratch,
         include_dashboard=True,
         dashboard_host=LOOPBACK,
-        dashboard_port=port,
+        dashboard_port=port,  # type: ignore[arg-type]  # Ray annotates it as a flag.
         dashboard_agent_listen_port=0,
         no_monitor=True,
     )

@@ -44,7 +44,7 @@ def runtime_env(job: Job, with_code: bool = True, extras: Mapping[str, bytes] = 
 
 
 def _values(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _values(item)
     else:

@@ -49,7 +49,8 @@ class Worker:
             self.learner.job = self.plan.job.model_copy(update=reply.settings)
         self.network.load(reply.weights)
         collector.episodes, collector.environment_seconds = [], 0.0
-        tally, payload, fault = Tally(episodes=collector.episodes), None, None
+        payload: Any = None
+        tally, fault = Tally(episodes=collector.episodes), None
         try:
             if self.plan.job.preset.sends == "score":
                 payload = self._score(reply, tally)

@@ -142,7 +142,7 @@ def other_values(key, value):
 
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
-    {"algorithm": "a3c-ppo", "interleave": 4},
+    {"algorithm": "a3c-ppo", "interleave": 4, "epochs": 2},
     {"algorithm": "q-learning", "exploration": "softmax"},
     {"algorithm": "q-learning", "exploration": "greedy"},
     *({"algorithm": name, "critic_fit": "lbfgs"} for name in ("vpg", "ppo", "trpo")),
@@ -156,7 +156,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
     job = load_job(None, base)
 
     def outcome(**change):
-        server = server_after(6 if job.preset.asynchronous else 2, **base | change)
+        server = server_after(3 * job.interleave if job.preset.asynchronous else 2, **base | change)
         return np.append(server.weights, server.updater.state.get("candidates", [])).tobytes(), server.progress.steps
 
     accepted, unchanged = METHOD_KEYS & job.settings().keys(), outcome()
