@@ -35,6 +35,7 @@ from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
 # APPO and IMPALA report this often. Each report drains their queue of rollouts, so more would slow them.
 ITERATION_SECONDS = 2.0
+FIRST_SAMPLE_STEPS = 256  # Of each env runner, for the normaliser to start from.
 MODULE = "default_policy"
 SETTINGS = {
     "gamma": "gamma",
@@ -150,7 +151,9 @@ def _make_env(parcel: Parcel, generation: int, context: Any) -> SimpleEnv:
     return SimpleEnv(_ledgers[0])
 
 
-def _exchange(statistics: Statistics, runner: Any) -> Tally:
+def _exchange(statistics: Statistics, steps: int, runner: Any) -> Tally:
+    if steps:
+        runner.sample(num_timesteps=steps)
     return _ledgers[0].exchange(statistics)
 
 
@@ -181,6 +184,12 @@ def sample_seconds(plan: Plan) -> float:
 def configuration(plan: Plan, network: Network, generation: int) -> Any:
     """RLlib's defaults, but for what the job says."""
     from ray.rllib import algorithms
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    class Runner(SingleAgentEnvRunner):
+        def apply(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+            """RLlib's own would exit on an error, and so lose its traceback."""
+            return func(self, *args, **kwargs)
 
     job, architecture = plan.job, plan.architecture
     workers, (observation_space, action_space) = job.worker_range[0], simple_spaces(network)
@@ -204,6 +213,7 @@ def configuration(plan: Plan, network: Network, generation: int) -> Any:
             disable_env_checking=True,
         )
         .env_runners(
+            env_runner_cls=Runner,
             num_env_runners=workers,
             num_envs_per_env_runner=plan.envs_per_worker,
             num_cpus_per_env_runner=job.cpus_per_worker,
@@ -247,7 +257,7 @@ class Trainer:
         algorithm.env_runner_group.sync_weights(
             from_worker_or_learner_group=algorithm.learner_group, inference_only=True, timeout_seconds=None
         )
-        self._exchange(snapshot.statistics)
+        self._normalises = plan.job.normalize_observations and network.observations.numbers
 
     def _parameters(self) -> Iterator[tuple[Any, np.ndarray, bool]]:
         """Each parameter, its place, and whether it learns: APPO keeps old copies as its target network."""
@@ -274,19 +284,23 @@ class Trainer:
                     state[name][0 if name == "step" else place] = value.numpy()
         return weights, state
 
-    def _exchange(self, statistics: Statistics) -> list[Tally]:
+    def _exchange(self, statistics: Statistics, steps: int = 0) -> list[Tally]:
         tallies = self.algorithm.env_runner_group.foreach_env_runner(
-            partial(_exchange, statistics), local_env_runner=False, timeout_seconds=sample_seconds(self.plan)
+            partial(_exchange, statistics, steps), local_env_runner=False, timeout_seconds=sample_seconds(self.plan)
         )
         if len(tallies) < self.plan.job.worker_range[0]:
             raise RunFailed("an env runner died, or hung for longer than step_timeout allows")
         return tallies
 
     def iterate(self, reply: Reply) -> Push:
-        started = perf_counter()
+        plan, started, statistics, tallies = self.plan, perf_counter(), reply.context.statistics, []
+        if self._normalises and VECTOR not in statistics:  # Weights learned on raw inputs would not fit the normaliser.
+            tallies = self._exchange(statistics, min(FIRST_SAMPLE_STEPS, plan.rollout_steps * plan.envs_per_worker))
+            statistics = reduce(merged, (tally.statistics for tally in tallies), statistics)
+        tallies += self._exchange(statistics)
         theirs = self.algorithm.train().get("learners", {}).get(MODULE, {})
-        tallies = self._exchange(reply.context.statistics)
-        environment = sum(tally.seconds["environment"] for tally in tallies) / len(tallies)
+        tallies += self._exchange(statistics)
+        environment = sum(tally.seconds["environment"] for tally in tallies) / plan.job.worker_range[0]
         tally = Tally(
             steps=sum(tally.steps for tally in tallies),
             episodes=[episode for tally in tallies for episode in tally.episodes],

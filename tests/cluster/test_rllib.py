@@ -78,6 +78,18 @@ def test_it_learns_and_writes_what_our_methods_write(ray_here, train, algorithm,
 
 
 @pytest.mark.slow
+def test_the_first_iterations_learn_under_the_normaliser_that_is_saved(ray_here, train):
+    class Far(Match):
+        def next_cue(self):
+            observation, info = super().next_cue()
+            return observation / 100 + 9, info
+
+    settings = QUICK | {"env": Far, "rollout_steps": 250, "gamma": 0}
+    run = train(algorithm="rllib-ppo", stop={"steps": 4000}, **settings)
+    assert rl_cluster.evaluate(run, env=Far)["mean_return"] == 4
+
+
+@pytest.mark.slow
 def test_a_trial_of_a_sweep_can_be_resumed_with_its_weights_and_optimiser(ray_here, tmp_path):
     tune = {"space": {"algorithm": ["rllib-ppo", "ppo"]}, "seeds": 1}
     settings = {"epochs": 4, "minibatch_size": 160, "stop": {"steps": 3200}}
