@@ -239,7 +239,7 @@ class Design:
 
 
 def _is_finite(value: Any) -> bool:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, float) or math.isfinite(value)
 

@@ -53,7 +53,7 @@ def test_two_spellings_of_one_job_are_one_point():
         (["tune.space.algorithm=[ppo, a3c]", "clip=0.1"], "with algorithm=a3c: clip: a3c would ignore it"),
         ([f"tune.space.env_kwargs.{key}=[1,2,3,4,5,6,7,8,9,10]" for key in "abcdefghi"], "3,000,000,000 trials"),
         (["tune.space.env_kwargs.limit=[1, .inf]"], "env_kwargs.limit must be finite"),
-        (["tune.space.env_kwargs={choice: [{limit: [.nan]}]}"], "env_kwargs must be finite"),
+        (["tune.space.env_kwargs={choice: [{limit: !tuple [.nan]}]}"], "env_kwargs must be finite"),
         (["tune.space.seed=[1, 2]"], "set tune.seeds"),
         ([GAMMA, "workers={min: 1, max: 2}"], "worker count is fixed"),
         ([GAMMA, "tune.rank_by=steps"], "stop.return"),
