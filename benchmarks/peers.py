@@ -20,7 +20,7 @@ _MUJOCO = {"gamma": 0.98, "gae_lambda": 0.92, "policy_kwargs": {"log_std_init": 
 TUNED_BY_TASK = {
     "CartPole-v1": {"n_steps": 32, "batch_size": 512, "n_epochs": 4, "learning_rate": 2e-3},
     "Acrobot-v1": {"n_steps": 32, "n_epochs": 4, "learning_rate": 2e-3},
-    "Pendulum-v1": {"gamma": 0.95, "learning_rate": 2e-3},
+    "Pendulum-v1": {"gamma": 0.95, "learning_rate": 2e-3, "relu": True},
     "LunarLander-v3": {"gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01},
     "HalfCheetah-v5": _MUJOCO,
     "Walker2d-v5": _MUJOCO,
@@ -53,6 +53,8 @@ def sb3_model(method: str, task: str, seed: int, make: Any, envs: int = 1, norma
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     torch.set_num_threads(1)
+    if settings.pop("relu", False):
+        settings["policy_kwargs"] = {"activation_fn": torch.nn.ReLU}
     env = DummyVecEnv([partial(make, task)] * envs)
     if normalize:
         env = VecNormalize(env, gamma=settings.get("gamma", 0.99))

@@ -30,10 +30,11 @@ from rl_cluster.training.plan import Plan
 from rl_cluster.training.threads import compute_threads
 
 # `a3c` runs on its defaults, and `a3c-ppo` with the peer's settings for each task.
+RELU = {"activation": "relu", "log_std": 0}
 METHODS = {
     "CartPole-v1": {"algorithm": "a3c"},
     "Acrobot-v1": {"algorithm": "a3c"},
-    "Pendulum-v1": {"algorithm": "a3c-ppo", "gamma": 0.95, "learning_rate": 2e-3},
+    "Pendulum-v1": {"algorithm": "a3c-ppo", "gamma": 0.95, "learning_rate": 2e-3, "network": RELU},
     "LunarLander-v3": {"algorithm": "a3c-ppo", "gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
     "HalfCheetah-v5": {"algorithm": "a3c-ppo", "gamma": 0.98, "gae_lambda": 0.92, "network.log_std": -1},
 }

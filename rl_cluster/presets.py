@@ -40,6 +40,7 @@ _ADVANTAGE = _ROLLOUTS | {
 }
 _A2C = _ADVANTAGE | _FIRST_ORDER | {"momentum": 0.5, "value_weight": 0.5, "critic_learning_rate": "auto"}
 _PPO = _A2C | {"learning_rate": 1e-3, "momentum": 0.9, "epochs": 6, "minibatch_size": 256, "clip": 0.2}
+_A3C_PPO = _PPO | {"max_staleness": "auto", "momentum": "auto"}
 _ASYNCHRONOUS = {"max_staleness": "auto", "pushes_per_update": "auto"}
 _CRITIC_FIT = {"critic_fit": "adam", "critic_learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256}
 _NATURAL = _ADVANTAGE | _CRITIC_FIT | {"cg_iterations": 10, "cg_damping": 0.1}
@@ -82,7 +83,7 @@ PRESETS: dict[str, Preset] = {
     "a2c": Preset("critic", "gradient", "step", False, 32, 16, _A2C),
     "a3c": Preset("critic", "gradient", "step", True, 32, 16, _A2C | _ASYNCHRONOUS),
     "ppo": Preset("critic", "batch", "clipped", False, 16, 64, _PPO | {"critic_fit": "adam"}),
-    "a3c-ppo": Preset("critic", "change", "clipped", True, 16, 64, _PPO | {"max_staleness": "auto", "momentum": "auto"}),
+    "a3c-ppo": Preset("critic", "change", "clipped", True, 16, 64, _A3C_PPO),
     "natural-gradient": Preset("critic", "batch", "natural", False, 32, 64, _NPG),
     "trpo": Preset("critic", "batch", "trust-region", False, 32, 64, _TRPO),
     "quasi-newton": Preset("critic", "batch", "quasi-newton", False, 32, 64, _QUASI_NEWTON),

@@ -4,4 +4,4 @@ gae_lambda: 0.94
 learning_rate: 2e-3
 epochs: 4
 schedule: linear
-stop: {steps: 3e5}
+stop: {steps: 1e6}

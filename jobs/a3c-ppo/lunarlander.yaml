@@ -5,4 +5,4 @@ gae_lambda: 0.98
 entropy_weight: 0.01
 learning_rate: 2e-3
 schedule: linear
-stop: {steps: 4e5}
+stop: {steps: 8e5}

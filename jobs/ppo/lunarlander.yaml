@@ -13,4 +13,4 @@ schedule: linear
 epochs: 6
 minibatch_size: 256
 clip: 0.2
-stop: {steps: 4e5}
+stop: {steps: 8e5}

@@ -50,7 +50,9 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
             # Only Ray can count the GPUs.
             if lack := shortage(job, [{"CPU": usable_cores(), "GPU": 1e9}]):
                 raise JobError(lack)
-            stack.enter_context(embedded_ray(warm_workers=job.worker_range[0] + 1))
+            # Trials that train in their own process can import Tune while the driver does.
+            module = "tune" if job.tune and not job.workers else "actors"
+            stack.enter_context(embedded_ray(job.worker_range[0] + 1, preload=module))
         yield
 
 
@@ -89,7 +91,7 @@ def _private_token() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[None]:
+def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = "actors") -> Iterator[None]:
     """A private Ray on loopback that tries no outside address and leaves no files.
 
     Ray has no switches for most of this, so its private modules are patched while it starts.
@@ -121,7 +123,7 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None) -> Iterator[Non
                 include_dashboard=False,
                 _temp_dir=folder,
                 _system_config={
-                    "preload_python_modules": ["rl_cluster.cluster.actors"],
+                    "preload_python_modules": [f"rl_cluster.cluster.{preload}"],
                     "enable_metrics_collection": False,
                     "enable_pipe_based_agent_to_parent_health_check": True,
                 },

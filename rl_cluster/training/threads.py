@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from rl_cluster.job import Job
@@ -13,6 +14,8 @@ from rl_cluster.job import Job
 def compute_threads(job: Job, needs_torch: bool) -> Iterator[None]:
     """Restores the counts afterwards: with `workers: 0` this is the user's own process."""
     count = max(1, int(job.cpus_per_worker))
+    # Having freed one large block, glibc keeps smaller ones for reuse, instead of faulting in each batch's anew.
+    np.empty(30_000_000, np.uint8)
     with contextlib.ExitStack() as stack:
         lbfgs = job.critic_fit == "lbfgs" or job.preset.rule == "quasi-newton"
         if needs_torch or job.gpus_per_worker or "torch" in sys.modules or (lbfgs and not job.workers):
