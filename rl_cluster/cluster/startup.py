@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import node, ray_constants, services, utils
 
@@ -103,6 +104,7 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(_private_token())
+        stack.enter_context(patch.object(node.Node, "kill_all_processes", _kill_at_once))
         stack.callback(ray.shutdown)
         with (
             patch.dict(os.environ, EMBEDDED_VARIABLES),
@@ -130,6 +132,18 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
                 **QUIET,
             )
         yield
+
+
+def _kill_at_once(ours: Any, kill_all: Any = node.Node.kill_all_processes, **options: Any) -> None:
+    """Ray would give the raylet a second to drain, though nothing is left to save."""
+    family = []
+    for raylet in ours.all_processes.get(ray_constants.PROCESS_TYPE_RAYLET, ()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = psutil.Process(raylet.process.pid).children(recursive=True)
+    kill_all(ours, check_alive=False)
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
 
 
 def _start_process(start: Any, warm_workers: int, command: list[str], kind: str, **options: Any) -> Any:
