@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from ray._private import internal_api
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 from rl_cluster.cluster import team
@@ -189,6 +190,6 @@ def test_memory_stays_flat_behind_a_slow_server(cluster, tmp_path):
             growth = private_memory_at(updates) - early
             print(updates, "updates; growth in MB:", growth / 1e6)
             assert max(growth) < 30e6
-    state = ray._private.internal_api.get_state_from_address(cluster.address)
-    assert ray._private.internal_api.get_memory_info_reply(state).store_stats.spilled_bytes_total == 0
+    state = internal_api.get_state_from_address(cluster.address)
+    assert internal_api.get_memory_info_reply(state).store_stats.spilled_bytes_total == 0
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 4

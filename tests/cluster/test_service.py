@@ -143,7 +143,7 @@ def test_a_job_outlives_its_head(job, tmp_path):
         head.until(name, lambda status: status["steps"] > seen)
         processes = head.process.children(recursive=True)
         head.process.kill()
-        assert not psutil.wait_procs(processes, 60)[1]
+        assert not psutil.wait_procs(processes, 150)[1]  # For a minute, Ray's agents try to report the death.
     with Head(tmp_path) as head:
         status = head.status(name)
         assert (status["status"], status["workers"]) == ("FAILED", 0)
