@@ -55,7 +55,7 @@ def job(workers: int, **settings: Any) -> Job:
 
 
 def steady(job: Job, spares: dict, seconds: float) -> dict[str, float]:
-    """Rates between two reports at least `seconds` apart, once every worker has pushed."""
+    """Rates over `seconds`, once every worker has pushed. They are fitted slopes, as pushes can come in bursts."""
     plan, start, _ = prepare(job)
     start.record, rows = {"generation": 0}, []
     with contextlib.closing(team_for(plan, spares)) as team:
@@ -65,8 +65,8 @@ def steady(job: Job, spares: dict, seconds: float) -> dict[str, float]:
         while not rows or rows[-1]["seconds"] - rows[0]["seconds"] < seconds:
             rows += team.advance().reports
         team.halt("done")
-    spans = np.diff([row["seconds"] for row in rows])
-    rates = {key: (rows[-1][key] - rows[0][key]) / spans.sum() for key in ("steps", "gradients_pushed")}
+    spans = np.diff(times := [row["seconds"] for row in rows])
+    rates = {key: np.polyfit(times, [row[key] for row in rows], 1)[0] for key in ("steps", "gradients_pushed")}
     return rates | {"server_load": np.average([row["server_load"] for row in rows[1:]], weights=spans)}
 
 
@@ -87,20 +87,30 @@ def plot(speed_ups: dict[int, float]) -> None:
     figure.savefig(PLOT, dpi=100)
 
 
-def workers(seeds: list[int]) -> None:
-    spares: dict = {"server": [], "worker": []}  # Warm actors keep start-up out of the figures.
+def warm_actors() -> dict:
+    """They keep start-up out of the figures."""
+    spares: dict = {"server": [], "worker": []}
     steady(job(32), spares, 1)
-    many = [to_target(32, seed, spares) for seed in seeds]
+    return spares
+
+
+def step_rates() -> None:
+    spares = warm_actors()
     for algorithm in ("a3c", "a2c"):
         even, uneven = (
-            steady(job(32, algorithm=algorithm, env_kwargs={"stragglers": slow}), spares, 4)["steps"]
+            steady(job(32, algorithm=algorithm, env_kwargs={"stragglers": slow}), spares, 8)["steps"]
             for slow in (False, True)
         )
         print(f"{algorithm}: {even:.0f} steps/s; with stragglers {uneven:.0f} ({uneven / even:.0%})", flush=True)
-    rates = {count: steady(job(count), spares, 4)["steps"] for count in COUNTS}
+    rates = {count: steady(job(count), spares, 8 if count > 4 else 16)["steps"] for count in COUNTS}
     for count, rate in rates.items():
         print(f"{count} workers: {rate:.0f} steps/s, {rate / rates[1]:.1f}x", flush=True)
     plot({count: rate / rates[1] for count, rate in rates.items()})
+
+
+def times_to_target(seeds: list[int]) -> None:
+    spares = warm_actors()
+    many = [to_target(32, seed, spares) for seed in seeds]
     with ThreadPoolExecutor(len(seeds)) as pool:  # Side by side: each sleeps 98% of the time.
         one = list(pool.map(lambda seed: to_target(1, seed, None), seeds))
     for label, records in (("32 workers", many), ("1 worker", one)):
@@ -120,11 +130,11 @@ def server() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["workers", "server"])
+    parser.add_argument("part", choices=["rates", "target", "server"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
     options = parser.parse_args()
     with embedded_ray(warm_workers=4):
-        workers(options.seeds) if options.part == "workers" else server()
+        {"rates": step_rates, "target": lambda: times_to_target(options.seeds), "server": server}[options.part]()
 
 
 if __name__ == "__main__":

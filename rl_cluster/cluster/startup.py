@@ -58,9 +58,11 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _signals_left_alone() -> Iterator[None]:
-    """Ray takes SIGTERM twice: in Python, to exit, and in C++, to abort 3 s later, perhaps before we have saved."""
+def _unobtrusive() -> Iterator[None]:
     with (
+        # The run reports each loss itself; Ray would add pages of its nodes' logs, and warn of many workers.
+        patch("ray._private.worker.listen_error_messages"),
+        # Ray takes SIGTERM twice: in Python, to exit, and in C++, to abort 3 s later, perhaps before we have saved.
         patch.object(utils, "set_sigterm_handler"),
         patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
@@ -68,8 +70,7 @@ def _signals_left_alone() -> Iterator[None]:
 
 
 def connect(job: Job, address: str) -> None:
-    # The run reports each loss itself; Ray would add pages of its nodes' logs.
-    with _signals_left_alone(), patch("ray._private.worker.listen_error_messages"), runtime_env(job) as shipped:
+    with _unobtrusive(), runtime_env(job) as shipped:
         try:
             host, _, port = address.rpartition(":")
             if port.isdigit() and "/" not in host:  # Ray would try a closed port for minutes.
@@ -109,7 +110,7 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
         with (
             patch.dict(os.environ, EMBEDDED_VARIABLES),
             patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            _signals_left_alone(),
+            _unobtrusive(),
             # The API server asks three cloud metadata addresses where it runs, even with no dashboard.
             patch.object(node.Node, "start_api_server"),
             patch.object(node.Node, "start_monitor"),
