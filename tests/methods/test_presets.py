@@ -90,10 +90,7 @@ def test_its_export_acts_as_the_policy_does(train, tmp_path, algorithm):
 
 
 # A gradient, a change in weights, a batch of steps, a batch of episodes and scores: the rest are slow.
-ON_RAY = [
-    pytest.param(name, marks=[] if name in ("a2c", "a3c-ppo", "trpo", "reinforce", "genetic") else pytest.mark.slow)
-    for name in OURS
-]
+ON_RAY = [pytest.param(name, marks=[] if name in ("a2c", "a3c-ppo", "genetic") else pytest.mark.slow) for name in OURS]
 
 
 @pytest.mark.parametrize("algorithm", ON_RAY)
@@ -142,7 +139,7 @@ def other_values(key, value):
 
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
-    {"algorithm": "a3c-ppo", "interleave": 4, "epochs": 2},
+    {"algorithm": "a3c-ppo", "workers": 0, "interleave": 4, "epochs": 2},
     {"algorithm": "q-learning", "exploration": "softmax"},
     {"algorithm": "q-learning", "exploration": "greedy"},
     *({"algorithm": name, "critic_fit": "lbfgs"} for name in ("vpg", "ppo", "trpo")),
