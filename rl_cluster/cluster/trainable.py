@@ -26,7 +26,7 @@ from rl_cluster.runs.folder import JOB, FolderLock
 from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
 from rl_cluster.training.messages import Status
-from rl_cluster.training.plan import MOST_ENVS
+from rl_cluster.training.plan import env_indices
 from rl_cluster.training.team import LocalTeam
 from rl_cluster.training.threads import compute_threads
 
@@ -176,11 +176,11 @@ def _evaluate(driver: Driver) -> float | None:
 @contextlib.contextmanager
 def _env_indices(file: Path, job: Job) -> Iterator[int]:
     """The start of the lowest range of `env_index` that no live trial has: each locks those bytes of a file."""
-    each = MOST_ENVS if job.envs_per_worker == "auto" else job.envs_per_worker
+    needed = env_indices(job)
     with file.open("a") as locks:
-        for first in count(0, each):
+        for first in count(0, needed.step):
             try:
-                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, each * (job.worker_range[1] + 1), first)
+                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, needed.stop, first)
             except (BlockingIOError, PermissionError):
                 continue
             yield first

@@ -16,7 +16,7 @@ from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
 from rl_cluster.runs.folder import JOB
 from rl_cluster.runs.policies import with_trunk
 from rl_cluster.training.messages import Snapshot
-from rl_cluster.training.plan import MOST_ENVS, Plan, check_method_fits
+from rl_cluster.training.plan import Plan, check_method_fits, env_indices
 from rl_cluster.training.progress import Progress
 
 # The stored weights, optimiser and statistics mean something only under these.
@@ -96,7 +96,7 @@ def free_env_index(path: Path) -> int:
     """The first that neither a stored run's workers nor its periodic evaluation can hold."""
     stored = read_settings(path / JOB)
     job = make_job({"env": "any"} | {key: stored.get(key) for key in ("workers", "interleave", "envs_per_worker")})
-    return (job.worker_range[1] + 1) * (MOST_ENVS if job.envs_per_worker == "auto" else job.envs_per_worker)
+    return env_indices(job).stop
 
 
 def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:

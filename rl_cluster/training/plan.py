@@ -82,6 +82,12 @@ class Plan:
         return np.random.default_rng(np.random.SeedSequence(self.job.seed, spawn_key=identity))
 
 
+def env_indices(job: Job) -> range:
+    """Every `env_index` that a run's workers and its periodic evaluation can hold, in steps of one worker's share."""
+    each = MOST_ENVS if job.envs_per_worker == "auto" else job.envs_per_worker
+    return range(0, each * (job.worker_range[1] + 1), each)
+
+
 def exploration(job: Job, steps: float = math.inf) -> Exploration | None:
     """How an action-value method acts after so many steps; None for the methods that have a policy."""
     if job.preset.estimator != "action-value":
