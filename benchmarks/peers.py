@@ -1,10 +1,13 @@
-"""Other libraries, training until they are killed: python -m benchmarks.peers PEER TASK SEED"""
+"""Other libraries, training until they are killed: python -m benchmarks.peers PEER TASK SEED [JSON]"""
 
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
+from multiprocessing import Process
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ import gymnasium
 from benchmarks.stopwatch import Logged
 
 FOREVER = 10**9
+BARE_ENVS = 8
 
 # Tuned for seconds, not for steps.
 TUNED = {"envs": 16, "normalize": True, "n_steps": 64, "batch_size": 256, "n_epochs": 6, "learning_rate": 1e-3}
@@ -47,22 +51,34 @@ def logged_env(task: str) -> gymnasium.Env:
     return Logged(gymnasium.make(task, disable_env_checker=True))
 
 
-def sb3_model(method: str, task: str, seed: int, make: Any, envs: int = 1, normalize: bool = False, **settings: Any):
+def sb3_model(method: str, env: Any, seed: int, normalize: bool = False, **settings: Any) -> Any:
+    """`settings` are the library's, and `relu`, `threads` and `critic_learning_rate`."""
     import stable_baselines3
     import torch
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import VecNormalize
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(settings.pop("threads", 1))
     if settings.pop("relu", False):
-        settings["policy_kwargs"] = {"activation_fn": torch.nn.ReLU}
-    env = DummyVecEnv([partial(make, task)] * envs)
+        settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | {"activation_fn": torch.nn.ReLU}
     if normalize:
         env = VecNormalize(env, gamma=settings.get("gamma", 0.99))
-    return getattr(stable_baselines3, method)("MlpPolicy", env, seed=seed, device="cpu", **settings)
+    critic_rate, policy = settings.pop("critic_learning_rate", None), settings.pop("policy", "MlpPolicy")
+    model = getattr(stable_baselines3, method)(policy, env, seed=seed, device="cpu", **settings)
+    if critic_rate:  # The library has no setting for it, and would reset every group to one rate.
+        weights = dict(model.policy.named_parameters())
+        critic = [weights.pop(name) for name in list(weights) if "value_net" in name]
+        groups = [{"params": list(weights.values())}, {"params": critic, "lr": critic_rate}]
+        model.policy.optimizer = torch.optim.Adam(groups, settings["learning_rate"])
+        model._update_learning_rate = lambda optimizers: None
+    return model
 
 
-def sb3(method: str, task: str, seed: int, **settings: Any) -> None:
-    sb3_model(method, task, seed, logged_env, **settings).learn(FOREVER)
+def sb3(method: str, task: str, seed: int, envs: int = 1, processes: bool = False, **settings: Any) -> None:
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    makers = [partial(logged_env, task)] * envs
+    env = SubprocVecEnv(makers, "fork") if processes else DummyVecEnv(makers)
+    sb3_model(method, env, seed, **settings).learn(FOREVER)
 
 
 def rllib(method: str, task: str, seed: int) -> None:
@@ -83,14 +99,37 @@ def rllib(method: str, task: str, seed: int) -> None:
             algorithm.train()
 
 
-PEERS: dict[str, Callable[[str, int], None]] = {
-    "sb3-a2c": partial(sb3, "A2C", envs=8),
-    "sb3-ppo-tuned": lambda task, seed: sb3("PPO", task, seed, **TUNED | TUNED_BY_TASK.get(task, {})),
+def _step_forever(task: str, seed: int) -> None:
+    envs = [logged_env(task) for _ in range(BARE_ENVS)]
+    for index, env in enumerate(envs):
+        env.reset(seed=seed * BARE_ENVS + index)
+    actions = [envs[0].action_space.sample() for _ in range(4001)]  # Beforehand: sampling costs a fifth of a step.
+    for env, action in zip(cycle(envs), cycle(actions)):
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            env.reset()
+
+
+def bare(task: str, seed: int) -> None:
+    """Two processes take random actions and learn nothing: the ceiling on any trainer's rate."""
+    for number in range(2):
+        Process(target=_step_forever, args=(task, 2 * seed + number)).start()
+
+
+def tuned(task: str) -> dict[str, Any]:
+    return TUNED | TUNED_BY_TASK.get(task, {})
+
+
+PEERS: dict[str, Callable[..., None]] = {
+    "sb3-ppo-tuned": lambda task, seed, **changes: sb3("PPO", task, seed, **tuned(task) | changes),
+    "sb3-ppo-matched": partial(sb3, "PPO"),  # The race hands it our job's settings.
     "sb3-ppo": lambda task, seed: sb3("PPO", task, seed, **PUBLISHED.get(task, {"normalize": True})),
+    "sb3-a2c": partial(sb3, "A2C", envs=8),
     "rllib-impala": partial(rllib, "IMPALA"),
     "rllib-ppo": partial(rllib, "PPO"),
+    "bare": bare,
 }
 
 if __name__ == "__main__":
-    peer, task, seed = sys.argv[1:]
-    PEERS[peer](task, int(seed))
+    peer, task, seed, *given = sys.argv[1:]
+    PEERS[peer](task, int(seed), **json.loads(given[0]) if given else {})

@@ -1,6 +1,6 @@
 """Seconds from launch until the last 100 training episodes average the target, for each task and entrant.
 
-The table goes to standard output. Each race goes to standard error as it ends, as a line of JSON.
+Each race is appended to --results as it ends, and one that is already there is not run again.
 """
 
 import argparse
@@ -9,9 +9,14 @@ import math
 import sys
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from benchmarks.peers import FOREVER, PEERS
+from benchmarks.results import Results
 from benchmarks.stopwatch import ROOT, WRAPPER, Timing, time_to_target
+from rl_cluster.job import Job
+from rl_cluster.job_file import load_job
+from rl_cluster.methods.learner import CRITIC_LEAD
 
 TARGETS = {
     "CartPole-v1": 475,
@@ -23,18 +28,39 @@ TARGETS = {
 }
 OURS = ("a3c-ppo", "a3c")
 TRAIN = [str(Path(sys.executable).with_name("rl-cluster")), "train"]
+Races = dict[tuple[str, str], list[Timing]]  # By task and entrant: a timing for each seed.
 
 
-def job_file(entrant: str, task: str) -> Path:
-    return ROOT / "jobs" / entrant / f"{task.rpartition('-')[0].lower()}.yaml"
+def job_file(task: str) -> Path:
+    return ROOT / "jobs" / "race" / f"{task.rpartition('-')[0].lower()}.yaml"
 
 
-def command(entrant: str, task: str, seed: int, overrides: list[str]) -> list[str]:
-    if entrant in PEERS:
-        return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed)]
-    job = job_file(entrant, task)
-    words = [str(job)] if job.exists() else [f"env={task}", f"algorithm={entrant}"]
-    return [*TRAIN, *words, f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}", *overrides]
+def matched(job: Job) -> dict[str, Any]:
+    """An `a3c-ppo` job's settings, as Stable-Baselines3's PPO spells them."""
+    envs = job.preset.envs if job.envs_per_worker == "auto" else job.envs_per_worker * job.workers
+    return {
+        "envs": envs,
+        "n_steps": job.preset.steps if job.rollout_steps == "auto" else job.rollout_steps,
+        "batch_size": job.minibatch_size,
+        "n_epochs": job.epochs,
+        "learning_rate": job.learning_rate,
+        "critic_learning_rate": CRITIC_LEAD * job.learning_rate,
+        "gamma": job.gamma,
+        "gae_lambda": job.gae_lambda,
+        "ent_coef": job.entropy_weight,
+        "clip_range": job.clip,
+        "normalize": True,
+        "relu": job.network.activation == "relu",
+        "policy_kwargs": {"log_std_init": job.network.log_std},
+    }
+
+
+def command(entrant: str, task: str, seed: int, overrides: list[str], peer_changes: dict[str, Any]) -> list[str]:
+    if entrant in OURS:
+        job = str(job_file(task)) if entrant == "a3c-ppo" else f"env={task}"
+        return [*TRAIN, job, f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}", *overrides]
+    settings = matched(load_job(job_file(task), {})) if entrant == "sb3-ppo-matched" else {}
+    return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed), json.dumps(settings | peer_changes)]
 
 
 def row(task: str, entrant: str, timings: list[Timing], limit: float) -> str:
@@ -44,40 +70,71 @@ def row(task: str, entrant: str, timings: list[Timing], limit: float) -> str:
     times = [timing.target for timing in timings]
     steps = median(timing.steps if math.isfinite(timing.target) else math.inf for timing in timings)
     cells = [
-        f"{task}, {TARGETS[task]}",
-        entrant,
+        task,
+        f"`{entrant}`",
         f"{seconds(median(times))} ({seconds(min(times))} to {seconds(max(times))})",
         f"{sum(map(math.isfinite, times))} of {len(times)}",
-        f"{steps:,.0f}" if math.isfinite(steps) else "",
-        f"{median(timing.steps_per_second for timing in timings):,.0f}",
+        f"{steps / 1000:.0f}k" if math.isfinite(steps) else "",
+        f"{median(timing.steps_per_second for timing in timings) / 1000:.1f}k",
         seconds(median(timing.first_step for timing in timings)),
     ]
     return f"| {' | '.join(cells)} |"
 
 
+def plot(races: Races, limits: dict[tuple[str, str], float], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    tasks, entrants = (list(dict.fromkeys(names)) for names in zip(*races, strict=True))
+    figure = Figure((10, 1.9 * math.ceil(len(tasks) / 2)), layout="constrained")
+    figure.supxlabel("seconds from launch: a dot for each seed, a bar for the median, an arrow for over the limit")
+    for task, axes in zip(tasks, figure.subplots(math.ceil(len(tasks) / 2), 2).flat, strict=False):
+        for place, entrant in enumerate(entrants):
+            times, colour = [timing.target for timing in races.get((task, entrant), [])], f"C{place}"
+            if times:
+                axes.barh(place, min(median(times), limits[task, entrant]), color=colour, alpha=0.3)
+                axes.plot(times, [place] * len(times), ".", color=colour)
+            if math.inf in times:
+                axes.plot(limits[task, entrant], place, ">", color=colour)
+        axes.set(title=task, yticks=range(len(entrants)), yticklabels=entrants, ylim=(len(entrants) - 0.4, -0.6))
+    figure.savefig(file, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--entrants", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, "sb3-ppo-tuned"])
+    entrants = [*OURS, *PEERS]
+    parser.add_argument("--entrants", nargs="+", choices=entrants, default=entrants[:4])
     parser.add_argument("--seeds", type=int, default=9)
-    parser.add_argument("--first-seed", type=int, default=101)
+    parser.add_argument("--first-seed", type=int, default=201)
     parser.add_argument("--limit", type=float, default=120, help="seconds that each race may take")
+    parser.add_argument("--target", type=float, help="instead of each task's own")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="job keys for our entrants")
+    parser.add_argument("--peer-set", type=json.loads, default={}, help='such as {"threads": 2} or {"processes": true}')
+    parser.add_argument("--results", type=Results, default="runs/race.jsonl")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
-    print("| task, target | entrant | seconds: median (range) | reached | steps | steps/s | first step, s |")
+
+    def race(task: str, entrant: str, seed: int, target: float, changes: Any) -> dict[str, Any]:
+        words = command(entrant, task, seed, options.set, options.peer_set)
+        return time_to_target(words, target, options.limit)._asdict() | {"limit": options.limit}
+
+    races: Races = {}
+    limits = {}
+    print("| task | entrant | seconds: median (range) | arrive | steps | steps a second | first step, s |")
     print("| --- " * 7 + "|")
     for task in options.tasks:
-        timings: dict[str, list[Timing]] = {entrant: [] for entrant in options.entrants}
+        target = TARGETS[task] if options.target is None else options.target
         # Seed by seed, so that a machine whose speed drifts is fair to all.
         for seed in range(options.first_seed, options.first_seed + options.seeds):
-            for entrant, own in timings.items():
-                own.append(time_to_target(command(entrant, task, seed, options.set), TARGETS[task], options.limit))
-                figures = {
-                    key: round(value, 2) if math.isfinite(value) else None for key, value in own[-1]._asdict().items()
-                }
-                print(json.dumps({"task": task, "entrant": entrant, "seed": seed} | figures), file=sys.stderr)
-        for entrant, own in timings.items():
-            print(row(task, entrant, own, options.limit), flush=True)
+            for entrant in options.entrants:
+                changes = options.set if entrant in OURS else options.peer_set
+                result = options.results.of(race, task=task, entrant=entrant, seed=seed, target=target, changes=changes)
+                limits[task, entrant] = result.pop("limit")
+                races.setdefault((task, entrant), []).append(Timing(**result))
+        for entrant in options.entrants:
+            print(row(task, entrant, races[task, entrant], limits[task, entrant]), flush=True)
+    if options.plot:
+        plot(races, limits, options.plot)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,19 @@ Each result is appended to --results as it comes, and one that is already there 
 
 import argparse
 import contextlib
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from pathlib import Path
+from itertools import product
 from statistics import median
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from benchmarks.peers import TUNED, TUNED_BY_TASK, sb3_model
+from benchmarks.peers import sb3_model, tuned
 from benchmarks.race import TARGETS
+from benchmarks.results import Results
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.policy import Policy
 from rl_cluster.cluster.teams import team_for
@@ -98,9 +98,11 @@ def our_steps(task: str, workers: int, seed: int, limit: int, on_ray: bool, over
 
 
 def peer_steps(task: str, seed: int, limit: int) -> int | None:
-    model = sb3_model(
-        "PPO", task, seed, partial(gymnasium.make, disable_env_checker=True), **TUNED | TUNED_BY_TASK[task]
-    )
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    settings = tuned(task)
+    env = DummyVecEnv([partial(gymnasium.make, task, disable_env_checker=True)] * settings.pop("envs"))
+    model = sb3_model("PPO", env, seed, **settings)
     mark = FIRST_MARK
     while model.num_timesteps < limit:
         model.learn(mark - model.num_timesteps, reset_num_timesteps=False)
@@ -138,28 +140,24 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=1_000_000, help="steps that each run may take")
     parser.add_argument("--ray", action="store_true", help="real actors, which always run to the limit")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--results", type=Path, default=Path("runs/staleness.jsonl"))
+    parser.add_argument("--results", type=Results, default="runs/staleness.jsonl")
     options = parser.parse_args()
-    options.results.parent.mkdir(exist_ok=True)
-    options.results.touch()
 
-    def stored() -> list[dict[str, Any]]:
-        results = map(json.loads, options.results.read_text().splitlines())
-        return [result for result in results if (result["ray"], result["set"]) == (options.ray, options.set)]
+    def measure(task: str, workers: int, seed: int, ray: bool, changes: list[str]) -> int | None:
+        if not workers:
+            return peer_steps(task, seed, options.limit)
+        return our_steps(task, workers, seed, options.limit, ray, parse_overrides(changes))
 
+    results = []
     with contextlib.ExitStack() as stack:
         if options.ray:
             from rl_cluster.cluster.startup import embedded_ray
 
             stack.enter_context(embedded_ray())
-        for task, workers, seed in ((t, w, s) for t in options.tasks for w in options.workers for s in options.seeds):
-            key = {"task": task, "workers": workers, "seed": seed, "ray": options.ray, "set": options.set}
-            if not any(key.items() <= result.items() for result in stored()):
-                ours = partial(our_steps, task, workers, seed, options.limit, options.ray, parse_overrides(options.set))
-                steps = ours() if workers else peer_steps(task, seed, options.limit)
-                with options.results.open("a") as file:
-                    print(json.dumps(key | {"steps": steps}), file=file)
-    print(table(stored()))
+        for task, workers, seed in product(options.tasks, options.workers, options.seeds):
+            case = {"task": task, "workers": workers, "seed": seed, "ray": options.ray, "changes": options.set}
+            results.append(case | {"steps": options.results.of(measure, **case)})
+    print(table(results))
 
 
 if __name__ == "__main__":

@@ -3,15 +3,21 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from rl_cluster.agent.rollout import Rollout
 from rl_cluster.methods.learner import Learner
 
+# Up to so many workers take all of a rollout's steps at once.
+FEW_WORKERS = 2
 SMALLEST_MINIBATCH = 32
 AUTO_MOMENTUM = 0.9
 # Steps that are always a little stale must be a little shorter.
 CAUTION = 0.7
 # So many full steps may pass between a worker's copy of the weights and its push, at no cost to learning.
 HARMLESS_DELAY = 8
+# A sample counts at most e times for the fresh policy, however much likelier that has made its action.
+MOST_LOG_RATIO = 1
 
 
 def damping(delay: float) -> float:
@@ -22,27 +28,45 @@ def damping(delay: float) -> float:
 class Reuse:
     """PPO's epochs over one rollout, in instalments that each start from fresh weights.
 
-    One or two workers take all the steps at once. More would then undo each other's work, so
+    One or two workers take all the steps `at_once`. More would then undo each other's work, so
     they push each step by itself, or `stretch` steps where the server cannot take so many pushes.
     """
 
-    def __init__(self, learner: Learner, rollout: Rollout, workers: int, stretch: int) -> None:
+    def __init__(self, learner: Learner, rollout: Rollout, stretch: int) -> None:
         self.learner, job = learner, learner.job
-        batch, _ = learner.estimate(rollout, track=False)
+        self.at_once = learner.context.peers <= FEW_WORKERS
+        if self.at_once:  # The rollout is a whole batch, and many steps on advantages with a bias would go astray.
+            learner.context = dataclasses.replace(learner.context, peers=1)
+        self._batch, _ = learner.estimate(rollout, track=False)
+        self.version = learner.context.version  # Of the master weights that were loaded last.
         steps, size = int(rollout.real.sum()), job.minibatch_size
         self.samples_left = self._instalment = job.epochs * steps
         self._rate, momentum = learner.context.rate, AUTO_MOMENTUM
-        if workers > 2:
+        if not self.at_once:
             size = min(size, max(SMALLEST_MINIBATCH, steps // (2 * stretch)))
             self._instalment = size * (stretch - 1) + 1
             momentum = 0.0  # Momentum that outlives a push is one more delay.
             # Adam learns the same from each sample when its step goes with the root of the minibatch.
             self._rate *= CAUTION * math.sqrt(size / job.minibatch_size)
         self._job = job.model_copy(update={"momentum": momentum}) if job.momentum == "auto" else job
-        self._minibatches = (some for _ in range(job.epochs) for some in batch.minibatches(size, learner.rng))
+        self._minibatches = (some for _ in range(job.epochs) for some in self._batch.minibatches(size, learner.rng))
 
-    def advance(self) -> int:
-        """Moves the learner's network by one instalment, and returns how many samples that took."""
+    def _recentre(self) -> None:
+        """Centres the clip on the network's present policy, and weights the samples for it (Hilton et al., 2022).
+
+        Centred on the older policy that acted, the clip would undo what the other worker has learned since.
+        """
+        batch = self._batch
+        policy = self.learner.network.forward(batch.features, batch.memory, critic=False).policy
+        log_probs = policy.log_prob(batch.actions)
+        weights = np.exp(np.minimum(log_probs - batch.log_probs, MOST_LOG_RATIO))
+        self._batch = batch._replace(log_probs=log_probs, advantages=weights * batch.advantages)
+
+    def advance(self, version: int) -> int:
+        """Moves the learner's network, now at `version`, by one instalment. Returns how many samples that took."""
+        if self.at_once and version != self.version:
+            self._recentre()
+        self.version = version
         learner, job, taken = self.learner, self.learner.job, 0
         learner.job, learner.context = self._job, dataclasses.replace(learner.context, rate=self._rate)
         try:

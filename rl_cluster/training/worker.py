@@ -1,5 +1,6 @@
 """A worker: environments and a copy of the network. It answers each reply with the next push."""
 
+import math
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -37,6 +38,7 @@ class Worker:
         watch.in_environment = False
         self.collector = Collector(batch, self.network, self.rng)
         self._reuse: Reuse | None = None
+        self._collided = False
         self._sequence = 0
         self._settings: dict[str, Any] = {}
         self._running_returns = np.zeros(batch.size)
@@ -79,7 +81,17 @@ class Worker:
         choose = partial(Distribution.sample, rng=self.rng, exploration=exploration(self.learner.job, reply.steps))
         if self.plan.job.whole_episodes:
             return self.collector.whole_episodes(choose, self.plan.episodes_of(self.index))
-        return self.collector.steps(choose, self.plan.rollout_steps * stretch)
+        steps = self.plan.rollout_steps * stretch
+        return self.collector.steps(choose, math.ceil(steps / 2) if self._should_stagger(reply) else steps)
+
+    def _should_stagger(self, reply: Reply) -> bool:
+        """Two changes that start from the same weights overshoot, and equal workers would stay in step for ever.
+
+        Half a rollout puts one's learning into the other's acting. Where that fails, learning is too long to fit.
+        """
+        reuse, collided_before = self._reuse, self._collided
+        self._collided = reuse is not None and reuse.at_once and reply.context.version > reuse.version + 1
+        return self._collided and not collided_before
 
     def _measured(self, rollout: Rollout, tally: Tally) -> Rollout:
         """Adds the rollout to the tally, and returns it with the rewards to learn from."""
@@ -119,7 +131,7 @@ class Worker:
                 payload = learner.rollout_gradient(rollout)
             else:
                 # The weights have aged during the rollout, so the steps wait for the next reply.
-                payload, self._reuse = None, Reuse(learner, rollout, reply.context.peers, stretch)
+                payload, self._reuse = None, Reuse(learner, rollout, stretch)
         tally.losses = learner.losses
         if learner.advantages.size:
             tally.statistics["advantages"] = learner.advantages
@@ -127,7 +139,7 @@ class Worker:
 
     def _change(self, reuse: Reuse, reply: Reply, tally: Tally) -> np.ndarray:
         with np.errstate(all="ignore"):
-            tally.reused = reuse.advance()
+            tally.reused = reuse.advance(reply.context.version)
             tally.losses = dict(self.learner.losses)
             return self.network.weights - reply.weights
 

@@ -11,6 +11,7 @@ from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Push, Snapshot, Tally
 from rl_cluster.training.progress import Progress
 from rl_cluster.training.team import LocalTeam
+from tests.probes import Cue
 
 
 def team_of(workers, **settings):
@@ -96,3 +97,37 @@ def test_many_workers_learn_on_the_defaults(train, algorithm, workers):
 def test_the_rollout_that_ends_the_run_is_learned_from(train):
     summary = train(env="CartPole-v1", algorithm="a3c-ppo", backend="plain", stop={"steps": 1000}).summary
     assert (summary["steps"], summary["updates"]) == (1024, 1)
+
+
+def test_a_worker_whose_change_collided_halves_one_rollout_and_only_one():
+    team = team_of(2, algorithm="a3c-ppo", backend="plain")
+    server, lengths = team.server, []
+    replies = [reply for _, reply in team._ready]
+    for _ in range(3):  # In step: both report a rollout, and then both push a change.
+        for _ in range(2):
+            pushes = [worker.work(reply) for worker, reply in zip(team.workers, replies, strict=True)]
+            replies = [server.push(push)[push.worker] for push in pushes]
+            lengths += [[push.tally.steps for push in pushes]] if pushes[0].payload is None else []
+    assert lengths == [[512, 512], [512, 256], [512, 512]]
+
+
+class Bandit(Cue):
+    def step(self, action):
+        return 0, float(action), True, False, {}
+
+
+def test_a_worker_builds_on_what_the_other_has_learned_during_its_rollout():
+    """The other has made the better arm far likelier than the clip allows, so a clip round the old policy stalls."""
+    team = team_of(2, env=Bandit, algorithm="a3c-ppo", clip=0.05)
+    worker, reply = team.workers[0], team._ready[0][1]
+
+    def chance_of_better_arm():
+        return worker.network.forward(worker.collector._features).policy.chances[1].mean()
+
+    worker.work(reply)
+    fresh = reply.weights.copy()
+    fresh[worker.network.actor.stop - 1] += 1  # That arm's bias.
+    worker.network.load(fresh)
+    before = chance_of_better_arm()
+    worker.work(dataclasses.replace(reply, weights=fresh, context=dataclasses.replace(reply.context, version=1)))
+    assert chance_of_better_arm() > before + 0.01

@@ -1,0 +1,139 @@
+"""Seconds for every command, Python call and preset, on a small input and on one ten times as large."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rl_cluster
+from rl_cluster.cluster.startup import embedded_ray
+from rl_cluster.presets import PRESETS
+
+SIZES = (1, 10)
+STEPS, EPISODES, TRIALS, TRIAL_STEPS, FRAMES, WIDTH, ACTS = 50_000, 100, 4, 5000, 50, 64, 1000
+PRESET_STEPS, RLLIB_STEPS = 10_000, 4000
+COMMAND = str(Path(sys.executable).with_name("rl-cluster"))
+Cases = dict[str, Callable[[int], Any]]
+
+
+def table(heading: str, cases: Cases) -> None:
+    print(f"\n| {heading} | small, s | ten times as large, s |\n| --- | --- | --- |")
+    for name, case in cases.items():
+        seconds = []
+        for size in SIZES:
+            started = time.monotonic()
+            case(size)
+            seconds.append(f"{time.monotonic() - started:.2f}")
+        print(f"| {name} | {' | '.join(seconds)} |", flush=True)
+
+
+def run(line: str) -> str:
+    return subprocess.run([COMMAND, *line.split()], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commands() -> None:
+    cartpole = "env=CartPole-v1"
+    for n in SIZES:
+        run(f"train {cartpole} workers=0 stop.steps=1 network.hidden=[{WIDTH * n},{WIDTH}] --out wide{n}")
+    sweep = f"tune {cartpole} workers=0 stop.steps={TRIAL_STEPS}"
+    cases: Cases = {
+        "`train`, 50k steps": lambda n: run(f"train {cartpole} stop.steps={STEPS * n} --out run{n}"),
+        "`train workers=0`": lambda n: run(f"train {cartpole} stop.steps={STEPS * n} workers=0"),
+        "`resume`, as many again": lambda n: run(f"resume run{n} stop.steps={2 * STEPS * n}"),
+        "`evaluate`, 100 episodes": lambda n: run(f"evaluate run1 --episodes {EPISODES * n}"),
+        "`evaluate --video`, 50 frames": lambda n: run(
+            f"evaluate run1 evaluation.max_steps={FRAMES * n} --episodes 1 --video {n}.mp4"
+        ),
+        "`export`, 64 units": lambda n: run(f"export wide{n} --onnx {n}.onnx"),
+        "`tune`, 4 trials": lambda n: run(f"{sweep} tune.seeds={TRIALS * n} --out sweep{n}"),
+        "`report` of those": lambda n: run(f"report sweep{n}"),
+    }
+    table("command", cases)
+
+
+@contextlib.contextmanager
+def head() -> Iterator[None]:
+    started = time.monotonic()
+    with subprocess.Popen([COMMAND, "head"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            process.stdout.readline()
+            print(f"\n`head` is ready in {time.monotonic() - started:.1f} s")
+            yield
+        finally:
+            process.terminate()
+
+
+def service() -> None:
+    jobs = {}
+
+    def submit(size: int) -> None:
+        jobs[size] = run(f"submit env=CartPole-v1 stop.steps={STEPS * size}")
+
+    def to_the_end(size: int) -> None:
+        submit(size)
+        run(f"logs {jobs[size]} --follow")
+        assert json.loads(run(f"status {jobs[size]} --json"))["status"] == "SUCCEEDED"
+
+    cases: Cases = {
+        "`submit` 50k steps, follow it to its end, and ask its status": to_the_end,
+        "`status`": lambda n: run(f"status {jobs[n]}"),
+        "`logs`": lambda n: run(f"logs {jobs[n]}"),
+        "`fetch`": lambda n: run(f"fetch {jobs[n]}"),
+        "`submit` alone": submit,
+        "`stop`": lambda n: run(f"stop {jobs[n]}"),
+    }
+    os.environ["HOME"] = os.getcwd()  # The head writes its token there.
+    os.chdir(tempfile.mkdtemp(dir="."))  # A submission uploads its folder.
+    with head():
+        table("submitted job", cases)
+
+
+def python() -> None:
+    quiet = {"env": "CartPole-v1", "progress": False}
+    for n in SIZES:
+        rl_cluster.train(**quiet, workers=0, stop={"steps": 1}, network={"hidden": [WIDTH * n, WIDTH]}, out=f"wide{n}")
+    policy, observation = rl_cluster.load_policy("wide1"), np.zeros(4, np.float32)
+    sweep = partial(rl_cluster.tune, **quiet, workers=0, stop={"steps": TRIAL_STEPS})
+    cases: Cases = {
+        "`train`": lambda n: rl_cluster.train(**quiet, stop={"steps": STEPS * n}, out=f"run{n}"),
+        "`resume`": lambda n: rl_cluster.resume(f"run{n}", progress=False, stop={"steps": 2 * STEPS * n}),
+        "`evaluate`": lambda n: rl_cluster.evaluate("run1", EPISODES * n),
+        "`load_policy`": lambda n: rl_cluster.load_policy(f"wide{n}"),
+        "`act`, 1,000 calls": lambda n: [policy.act(observation) for _ in range(ACTS * n)],
+        "`export`": lambda n: rl_cluster.export(f"wide{n}", f"{n}.onnx"),
+        "`tune`": lambda n: sweep(tune={"seeds": TRIALS * n}, out=f"sweep{n}"),
+        "`report`": lambda n: rl_cluster.report(f"sweep{n}"),
+    }
+    table("Python call", cases)
+
+
+def presets() -> None:
+    def train(algorithm: str, size: int) -> None:
+        steps = size * (RLLIB_STEPS if PRESETS[algorithm].by_rllib else PRESET_STEPS)
+        rl_cluster.train(env="CartPole-v1", algorithm=algorithm, stop={"steps": steps}, progress=False)
+
+    with embedded_ray(warm_workers=3):
+        table("preset", {f"`{name}`": partial(train, name) for name in PRESETS})
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (commands, service, python, presets)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            parts[name]()
+
+
+if __name__ == "__main__":
+    main()
