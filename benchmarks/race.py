@@ -17,6 +17,7 @@ from benchmarks.stopwatch import ROOT, WRAPPER, Timing, time_to_target
 from rl_cluster.job import Job
 from rl_cluster.job_file import load_job
 from rl_cluster.methods.learner import CRITIC_LEAD
+from rl_cluster.runs.preparation import prepare
 
 TARGETS = {
     "CartPole-v1": 475,
@@ -37,14 +38,14 @@ def job_file(task: str) -> Path:
 
 def matched(job: Job) -> dict[str, Any]:
     """An `a3c-ppo` job's settings, as Stable-Baselines3's PPO spells them."""
-    envs = job.preset.envs if job.envs_per_worker == "auto" else job.envs_per_worker * job.workers
+    plan, critic_rate = prepare(job).plan, job.critic_learning_rate
     return {
-        "envs": envs,
-        "n_steps": job.preset.steps if job.rollout_steps == "auto" else job.rollout_steps,
+        "envs": plan.envs_per_worker * job.workers,
+        "n_steps": plan.rollout_steps,
         "batch_size": job.minibatch_size,
         "n_epochs": job.epochs,
         "learning_rate": job.learning_rate,
-        "critic_learning_rate": CRITIC_LEAD * job.learning_rate,
+        "critic_learning_rate": CRITIC_LEAD * job.learning_rate if critic_rate == "auto" else critic_rate,
         "gamma": job.gamma,
         "gae_lambda": job.gae_lambda,
         "ent_coef": job.entropy_weight,

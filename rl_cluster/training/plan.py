@@ -11,6 +11,7 @@ from rl_cluster.agent.network import Network
 from rl_cluster.envs.task import Task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job, NetworkSettings
+from rl_cluster.methods.reuse import FEW_WORKERS
 from rl_cluster.methods.search import MAX_SIMPLEX_WEIGHTS
 
 MOST_ENVS = 32
@@ -59,9 +60,13 @@ class Plan:
         job, preset = self.job, self.job.preset
         if isinstance(job.rollout_steps, int):
             return job.rollout_steps
+        steps, workers = preset.steps or 0, job.worker_range[0]
+        if preset.sends != "change":
+            return steps
+        if workers <= FEW_WORKERS:  # Each makes a whole update by itself, so it needs a whole batch.
+            return steps * workers
         # Past one environment each, only shorter rollouts keep the experience that is being reused fresh.
-        crowded = preset.sends == "change" and job.worker_range[0] >= 2 * preset.envs
-        return (preset.steps or 0) // (2 if crowded else 1)
+        return steps // 2 if workers >= 2 * preset.envs else steps
 
     def env_index(self, worker: int) -> int:
         """The index of a worker's first environment. Evaluation counts as the worker after the last."""
