@@ -19,6 +19,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from benchmarks.screens import Screens
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.policy import Policy
 from rl_cluster.agent.rollout import Episode, Rollout
@@ -28,22 +29,6 @@ from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.team import LocalTeam
 
 STEPS = 16
-
-
-class Screens(gymnasium.Env):
-    """Atari's observations at no cost, so that only the trainers are timed."""
-
-    observation_space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
-    action_space = spaces.Discrete(6)
-    screens = np.random.default_rng(0).integers(256, size=(8, 4, 84, 84), dtype=np.uint8)
-
-    def reset(self, *, seed=None, options=None):
-        self.time = 0
-        return self.screens[0], {}
-
-    def step(self, action):
-        self.time += 1
-        return self.screens[self.time % 8], float(action == self.time % 8), self.time == 200, False, {}
 
 
 def cartpole():

@@ -81,17 +81,22 @@ def sb3(method: str, task: str, seed: int, envs: int = 1, processes: bool = Fals
     sb3_model(method, env, seed, **settings).learn(FOREVER)
 
 
+def start_private_ray(home: str, **options: Any) -> None:
+    # Without this file, Ray asks three cloud metadata addresses where it runs.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import ray
+
+    ray.init(address="local", include_dashboard=False, **options)
+
+
 def rllib(method: str, task: str, seed: int) -> None:
     """On the library's defaults, but with the learner in this process: on two cores, an actor for it never starts."""
     with tempfile.TemporaryDirectory() as home:
-        # Without this file, Ray asks three cloud metadata addresses where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-        import ray
+        start_private_ray(home)
         from ray.rllib import algorithms
         from ray.tune import register_env
 
-        ray.init(address="local", include_dashboard=False)
         register_env("logged", lambda config: logged_env(task))
         config = getattr(algorithms, f"{method}Config")().environment("logged", disable_env_checking=True)
         algorithm = config.learners(num_learners=0).debugging(seed=seed).build_algo()

@@ -36,19 +36,6 @@ class Waiting(gymnasium.wrappers.TimeLimit):
         return super().step(action)
 
 
-class Screen(gymnasium.Env):
-    """Atari's spaces, at no cost."""
-
-    observation_space = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
-    action_space = gymnasium.spaces.Discrete(6)
-
-    def reset(self, **options: Any) -> Any:
-        return np.ones((4, 84, 84), np.uint8), {}
-
-    def step(self, action: Any) -> Any:
-        return self.reset()[0], float(action == 0), False, False, {}
-
-
 def job(workers: int, **settings: Any) -> Job:
     common = {"env": "benchmarks.scaling:Waiting", "workers": workers, "cpus_per_worker": 0.05}
     return load_job(None, common | {"stop": {"seconds": 600}, "evaluation.every_steps": 100} | settings)
@@ -122,7 +109,7 @@ def times_to_target(seeds: list[int]) -> None:
 
 def server() -> None:
     flood = {"envs_per_worker": 1, "rollout_steps": 1, "pushes_per_update": 8, "max_staleness": 1000}
-    for label, env in (("64x64 MLP", "CartPole-v1"), ("Atari network", "benchmarks.scaling:Screen")):
+    for label, env in (("64x64 MLP", "CartPole-v1"), ("Atari network", "benchmarks.screens:Screens")):
         rates = steady(job(3, env=env, **flood), {"server": [], "worker": []}, 4)
         pushes, load = rates["gradients_pushed"], rates["server_load"]
         print(f"{label}: {pushes:.0f} pushes/s on {load:.0%} of a core; {1000 * load / pushes:.2f} ms a push")

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.peers import start_private_ray
 from benchmarks.stopwatch import ROOT, launched
 
 TUNE = [sys.executable, "-m", "rl_cluster", "tune"]
@@ -48,10 +49,7 @@ def sb3(steps: int, trials_per_process: int | None) -> None:
 
 
 def rllib(steps: int) -> None:
-    # Without this file, Ray asks three cloud metadata addresses where it runs.
-    Path("ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update(HOME=os.getcwd(), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    import ray
+    start_private_ray(os.getcwd(), num_cpus=2)
     from ray import tune
     from ray.rllib.algorithms import PPOConfig
 
@@ -59,7 +57,6 @@ def rllib(steps: int) -> None:
         def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
             _mark_done(trial.trial_id)
 
-    ray.init(address="local", include_dashboard=False, num_cpus=2)
     config = PPOConfig().environment("CartPole-v1").rl_module(model_config={"fcnet_hiddens": [64, 64]})
     config.env_runners(num_env_runners=0, num_envs_per_env_runner=ENVS).debugging(seed=tune.grid_search(SEEDS))
     config.training(lr=tune.grid_search(RATES), entropy_coeff=tune.grid_search(BONUSES))

@@ -22,6 +22,8 @@ from rl_cluster.presets import PRESETS
 SIZES = (1, 10)
 STEPS, EPISODES, TRIALS, TRIAL_STEPS, FRAMES, WIDTH, ACTS = 50_000, 100, 4, 5000, 50, 64, 1000
 PRESET_STEPS, RLLIB_STEPS = 10_000, 4000
+CARTPOLE = "env=CartPole-v1"
+SWEEP = f"{CARTPOLE} workers=0 stop.steps={TRIAL_STEPS}"
 COMMAND = str(Path(sys.executable).with_name("rl-cluster"))
 Cases = dict[str, Callable[[int], Any]]
 
@@ -42,20 +44,18 @@ def run(line: str) -> str:
 
 
 def commands() -> None:
-    cartpole = "env=CartPole-v1"
     for n in SIZES:
-        run(f"train {cartpole} workers=0 stop.steps=1 network.hidden=[{WIDTH * n},{WIDTH}] --out wide{n}")
-    sweep = f"tune {cartpole} workers=0 stop.steps={TRIAL_STEPS}"
+        run(f"train {CARTPOLE} workers=0 stop.steps=1 network.hidden=[{WIDTH * n},{WIDTH}] --out wide{n}")
     cases: Cases = {
-        "`train`, 50k steps": lambda n: run(f"train {cartpole} stop.steps={STEPS * n} --out run{n}"),
-        "`train workers=0`": lambda n: run(f"train {cartpole} stop.steps={STEPS * n} workers=0"),
+        "`train`, 50k steps": lambda n: run(f"train {CARTPOLE} stop.steps={STEPS * n} --out run{n}"),
+        "`train workers=0`": lambda n: run(f"train {CARTPOLE} stop.steps={STEPS * n} workers=0"),
         "`resume`, as many again": lambda n: run(f"resume run{n} stop.steps={2 * STEPS * n}"),
         "`evaluate`, 100 episodes": lambda n: run(f"evaluate run1 --episodes {EPISODES * n}"),
         "`evaluate --video`, 50 frames": lambda n: run(
             f"evaluate run1 evaluation.max_steps={FRAMES * n} --episodes 1 --video {n}.mp4"
         ),
         "`export`, 64 units": lambda n: run(f"export wide{n} --onnx {n}.onnx"),
-        "`tune`, 4 trials": lambda n: run(f"{sweep} tune.seeds={TRIALS * n} --out sweep{n}"),
+        "`tune`, 4 trials": lambda n: run(f"tune {SWEEP} tune.seeds={TRIALS * n} --out sweep{n}"),
         "`report` of those": lambda n: run(f"report sweep{n}"),
     }
     table("command", cases)
@@ -76,20 +76,18 @@ def head() -> Iterator[None]:
 def service() -> None:
     jobs = {}
 
-    def submit(size: int) -> None:
-        jobs[size] = run(f"submit env=CartPole-v1 stop.steps={STEPS * size}")
-
-    def to_the_end(size: int) -> None:
-        submit(size)
+    def to_the_end(words: str, size: int) -> None:
+        jobs[size] = run(f"submit {words}")
         run(f"logs {jobs[size]} --follow")
         assert json.loads(run(f"status {jobs[size]} --json"))["status"] == "SUCCEEDED"
 
     cases: Cases = {
-        "`submit` 50k steps, follow it to its end, and ask its status": to_the_end,
-        "`status`": lambda n: run(f"status {jobs[n]}"),
+        "`submit` 50k steps, `logs --follow`, `status`": lambda n: to_the_end(f"{CARTPOLE} stop.steps={STEPS * n}", n),
+        "the same with a sweep of 4 trials": lambda n: to_the_end(f"{SWEEP} tune.seeds={TRIALS * n}", n),
+        "`status` of that sweep": lambda n: run(f"status {jobs[n]}"),
         "`logs`": lambda n: run(f"logs {jobs[n]}"),
         "`fetch`": lambda n: run(f"fetch {jobs[n]}"),
-        "`submit` alone": submit,
+        "`submit` alone": lambda n: jobs.update({n: run(f"submit {CARTPOLE} stop.steps={STEPS * n}")}),
         "`stop`": lambda n: run(f"stop {jobs[n]}"),
     }
     os.environ["HOME"] = os.getcwd()  # The head writes its token there.

@@ -8,7 +8,7 @@ from rl_cluster.agent.dense import Memory
 from rl_cluster.agent.distribution import Distribution, Exploration
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.normaliser import return_scale
-from rl_cluster.envs.actions import flat_mask, stacked_masks
+from rl_cluster.envs.actions import flat_mask, require_a_choice, stacked_masks
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.envs.spaces import check_tuples
 from rl_cluster.errors import JobError, NonFinite
@@ -113,6 +113,5 @@ class Policy:
         if len(masks) != count:
             raise JobError(f"action_mask has {len(masks)} rows for {count} observations")
         legal = self.network.actions.legal(masks)
-        if not legal.any(-1).all():
-            raise JobError("action_mask is empty: it allows no action")
+        require_a_choice(legal)
         return legal

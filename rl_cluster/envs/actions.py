@@ -118,6 +118,11 @@ class ActionCodec:
         ]
 
 
+def require_a_choice(legal: np.ndarray) -> None:
+    if not legal.any(-1).all():
+        raise JobError("action_mask is empty: it allows no action, yet the episode goes on")
+
+
 def stacked_masks(mask: Any) -> Any:
     """The masks of a batch, listed or stacked, as one for each row."""
     if isinstance(mask, dict):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.envs.actions import ActionCodec, flat_mask
+from rl_cluster.envs.actions import ActionCodec, flat_mask, require_a_choice
 from rl_cluster.envs.observations import MASK, Features, ObservationCodec
 from rl_cluster.errors import JobError
 
@@ -89,8 +89,8 @@ class EnvBatch:
         features = self.observations.encode(parts)
         if self.mask_source:
             features[MASK] = self.actions.legal(masks)
-            if acting and not features[MASK].any(-1).all():
-                raise JobError("action_mask is empty: the environment allows no action, yet the episode goes on")
+            if acting:
+                require_a_choice(features[MASK])
         return features
 
 

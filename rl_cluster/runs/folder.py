@@ -13,7 +13,7 @@ from typing import Any
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 from rl_cluster.job_file import dump_job, plain
-from rl_cluster.runs.files import as_json, write_atomically
+from rl_cluster.runs.files import as_json, read_json, write_atomically
 from rl_cluster.runs.storage import movable
 
 JOB, METRICS, SUMMARY = "job.yaml", "metrics.jsonl", "summary.json"
@@ -73,10 +73,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def read_summary(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads((path / SUMMARY).read_bytes())
-    except (OSError, ValueError) as error:
-        raise JobError(f"cannot read {path / SUMMARY}: {error}") from None
+    return read_json(path / SUMMARY)
 
 
 def write_job(path: Path, job: Job) -> None:

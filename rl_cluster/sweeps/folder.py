@@ -1,6 +1,5 @@
 """The sweep folder. Its trials' run folders are the record of what is done; sweep.json only names them."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from rl_cluster.errors import JobError
 from rl_cluster.job import EvaluationSettings, Job, Stop
 from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, with_overrides
-from rl_cluster.runs.files import as_json, write_atomically
+from rl_cluster.runs.files import as_json, read_json, write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
 from rl_cluster.sweeps.design import ADJUSTABLE, DEFAULT_SAMPLES, Design, Tune, Values, environment_of
@@ -44,15 +43,8 @@ def is_sweep(path: Path) -> bool:
     return (path / INDEX).is_file()
 
 
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise JobError(f"cannot read {path}: {error}") from None
-
-
 def read_index(path: Path) -> list[Configuration]:
-    index = _read(path / INDEX)
+    index = read_json(path / INDEX)
     if (found := index.get("format")) != FORMAT:
         raise JobError(f"{path} has sweep format {found}, and this rl_cluster reads format {FORMAT}; upgrade it")
     return [Configuration(**entry) for entry in index["configurations"]]
@@ -113,7 +105,7 @@ def _refuse_lower_limits(path: Path, before: Stop, design: Design) -> None:
     )
     for key in (key for key in now if now[key] < was.get(key, math.inf)):
         for file in path.glob(f"*-seed*/{SUMMARY}"):
-            if key not in ("steps", "seconds") or _read(file)[key] > now[key]:
+            if key not in ("steps", "seconds") or read_json(file)[key] > now[key]:
                 raise JobError(f"stop.{key} cannot be lowered to {now[key]}: {file.parent} has trained past that limit")
 
 
@@ -142,7 +134,7 @@ class Sweep:
         for leg in self.legs(configuration, None):
             file = self.path / leg.trial / SCORES
             outcomes = {
-                key: item for key, item in (_read(file) if file.exists() else {}).items() if "error" not in item
+                key: item for key, item in (read_json(file) if file.exists() else {}).items() if "error" not in item
             }
             self._outcomes[leg.trial] = {
                 key: item for key, item in outcomes.items() if key != "final" or item["goal"] == goal
