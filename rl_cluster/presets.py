@@ -40,7 +40,7 @@ _ADVANTAGE = _ROLLOUTS | {
 }
 _A2C = _ADVANTAGE | _FIRST_ORDER | {"momentum": 0.5, "value_weight": 0.5, "critic_learning_rate": "auto"}
 _PPO = _A2C | {"learning_rate": 1e-3, "momentum": 0.9, "epochs": 6, "minibatch_size": 256, "clip": 0.2}
-_A3C_PPO = _PPO | {"learning_rate": 2e-3, "epochs": 4, "max_staleness": "auto", "momentum": "auto"}
+_A3C_PPO = _PPO | {"max_staleness": "auto", "momentum": "auto"}
 _ASYNCHRONOUS = {"max_staleness": "auto", "pushes_per_update": "auto"}
 _CRITIC_FIT = {"critic_fit": "adam", "critic_learning_rate": 1e-3, "epochs": 6, "minibatch_size": 256}
 _NATURAL = _ADVANTAGE | _CRITIC_FIT | {"cg_iterations": 10, "cg_damping": 0.1}

@@ -1,3 +1,5 @@
 env: Acrobot-v1
 algorithm: a3c-ppo
+epochs: 4
+learning_rate: 2e-3
 stop: {return: -100, steps: 2e6}

@@ -3,6 +3,7 @@ algorithm: a3c-ppo
 workers: 2
 envs_per_worker: 12
 rollout_steps: 128
+epochs: 4
 learning_rate: 3e-3
 critic_learning_rate: 3e-3
 gamma: 0.98

@@ -1,6 +1,5 @@
 env: Walker2d-v5
 algorithm: a3c-ppo
-learning_rate: 1e-3
 epochs: 5
 network: {log_std: -1}
 stop: {return: 1500, steps: 2e6}

@@ -12,8 +12,8 @@ from rl_cluster.methods.learner import Learner
 FEW_WORKERS = 2
 SMALLEST_MINIBATCH = 32
 AUTO_MOMENTUM = 0.9
-# Steps that are always a little stale must be shorter.
-CAUTION = 0.5
+# Steps that are always a little stale must be a little shorter.
+CAUTION = 0.7
 # So many full steps may pass between a worker's copy of the weights and its push, at no cost to learning.
 HARMLESS_DELAY = 8
 # A sample counts at most e times for the fresh policy, however much likelier that has made its action.

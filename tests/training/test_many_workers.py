@@ -29,17 +29,17 @@ def pushes_for_one_rollout(workers, stretch=1):
     while (push := worker.work(reply, stretch)).payload is not None:
         pushes.append(push)
     assert report.payload is None
-    assert sum(push.tally.reused for push in pushes) == 4 * report.tally.steps
+    assert sum(push.tally.reused for push in pushes) == 6 * report.tally.steps
     return report.tally.steps, len(pushes)
 
 
-@pytest.mark.parametrize(("workers", "expected"), [(1, (1024, 1)), (2, (1024, 1)), (16, (64, 8)), (64, (32, 4))])
+@pytest.mark.parametrize(("workers", "expected"), [(1, (1024, 1)), (2, (1024, 1)), (16, (64, 12)), (64, (32, 6))])
 def test_few_workers_push_all_their_clipped_steps_at_once_and_many_push_each(workers, expected):
     assert pushes_for_one_rollout(workers) == expected
 
 
 def test_a_stretched_worker_puts_more_into_each_push_and_makes_no_more_of_them():
-    assert pushes_for_one_rollout(16, stretch=4) == (256, 8)
+    assert pushes_for_one_rollout(16, stretch=4) == (256, 12)
 
 
 def test_a_change_counts_in_full_until_the_master_has_moved_far():
