@@ -52,7 +52,7 @@ class Reuse:
         self._minibatches = (some for _ in range(job.epochs) for some in self._batch.minibatches(size, learner.rng))
 
     def _recentre(self) -> None:
-        """Centres the clip on the network's present policy, and weights the samples for it (Hilton et al., 2022).
+        """Centres the clip on the network's present policy, and weights the samples for it (Hilton et al., 2021).
 
         Centred on the older policy that acted, the clip would undo what the other worker has learned since.
         """
