@@ -108,7 +108,7 @@ def _step_forever(task: str, seed: int) -> None:
     envs = [logged_env(task) for _ in range(BARE_ENVS)]
     for index, env in enumerate(envs):
         env.reset(seed=seed * BARE_ENVS + index)
-    actions = [envs[0].action_space.sample() for _ in range(4001)]  # Beforehand: sampling costs a fifth of a step.
+    actions = [envs[0].action_space.sample() for _ in range(4001)]  # Beforehand, so that sampling is not timed.
     for env, action in zip(cycle(envs), cycle(actions)):
         _, _, terminated, truncated, _ = env.step(action)
         if terminated or truncated:

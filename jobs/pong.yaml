@@ -1,7 +1,7 @@
-# Atari from pixels; needs the atari extra.
+# Atari from pixels; needs the atari extra. It runs, but has not been shown to learn.
 env: ALE/Pong-v5
 algorithm: a3c-ppo
-# Half the usual side still shows the ball, and takes a sixth of the arithmetic.
+# Half the usual side steps about three times as fast.
 env_kwargs: {img_height: 44, img_width: 44}
 network: {hidden: [256]}
 learning_rate: 7e-4

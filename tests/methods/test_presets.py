@@ -89,7 +89,7 @@ def test_its_export_acts_as_the_policy_does(train, tmp_path, algorithm):
     np.testing.assert_array_equal(actions, rl_cluster.load_policy(run).act(seen))
 
 
-# A gradient, a change in weights, a batch of steps, a batch of episodes and scores: the rest are slow.
+# A gradient, a change in weights and scores: the rest are slow.
 ON_RAY = [pytest.param(name, marks=[] if name in ("a2c", "a3c-ppo", "genetic") else pytest.mark.slow) for name in OURS]
 
 
