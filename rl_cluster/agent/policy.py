@@ -8,7 +8,7 @@ from rl_cluster.agent.dense import Memory
 from rl_cluster.agent.distribution import Distribution, Exploration
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.normaliser import return_scale
-from rl_cluster.envs.actions import flat_mask, require_a_choice, stacked_masks
+from rl_cluster.envs.actions import flat_mask, stacked_masks
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.envs.spaces import check_tuples
 from rl_cluster.errors import JobError, NonFinite
@@ -112,6 +112,4 @@ class Policy:
         masks = [flat_mask(mask)] if single else stacked_masks(mask)
         if len(masks) != count:
             raise JobError(f"action_mask has {len(masks)} rows for {count} observations")
-        legal = self.network.actions.legal(masks)
-        require_a_choice(legal)
-        return legal
+        return self.network.actions.legal(masks)

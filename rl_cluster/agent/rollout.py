@@ -203,7 +203,7 @@ class Collector:
                 if not active.any():
                     break
         watch.in_environment = False
-        _check_finite(sum(map(abs, self._totals.tolist())))
+        check_return(sum(map(abs, self._totals.tolist())))
         self._must_reset = whole and (bool(active.any()) or not self.batch.can_pause)
         if not record:
             for row in active.nonzero()[0].tolist():
@@ -218,12 +218,12 @@ class Collector:
 
     def _end_episode(self, row: int, info: dict[str, float]) -> None:
         total = self._totals.item(row)
-        _check_finite(total)
+        check_return(total)
         self.episodes.append(Episode(total, self._time - self._starts.item(row), info))
         self._totals[row], self._starts[row] = 0, self._time
 
 
-def _check_finite(total: float) -> None:
+def check_return(total: float) -> None:
     """A bad reward stays in its episode's total, so a look at each end of an episode or a rollout finds it."""
     if not abs(total) < LARGEST_REWARD:
         raise NonFinite("the reward is not finite")

@@ -111,9 +111,6 @@ class ServerActor:
     async def snapshot(self) -> Snapshot:
         return self.server.snapshot()
 
-    async def configure(self, settings: dict[str, Any]) -> None:
-        self.server.configure(settings)
-
     async def halt(self, reason: str) -> Status:
         self._deliver(self.server.halt(reason))
         return self.server.poll()

@@ -5,7 +5,6 @@ in our layout, to an ordinary server. So the books, the checkpoints and the save
 """
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator
 from functools import partial, reduce
@@ -19,14 +18,14 @@ import ray
 from gymnasium import spaces
 
 from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import LARGEST_REWARD, Episode
+from rl_cluster.agent.rollout import Episode, check_return
 from rl_cluster.cluster.actors import Parcel, pack, unpacked
 from rl_cluster.cluster.capacity import shortage
 from rl_cluster.cluster.team import CLOSE_SECONDS
 from rl_cluster.envs.batch import info_numbers
 from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
-from rl_cluster.errors import JobError, NonFinite, RunFailed
+from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
 from rl_cluster.training.plan import Plan
@@ -130,8 +129,7 @@ class SimpleEnv(gymnasium.Env):
         ledger.seconds += perf_counter() - started
         reward = float(np.asarray(reward).item())
         self._total, self._length = self._total + reward, self._length + 1
-        if not abs(self._total) < LARGEST_REWARD:
-            raise NonFinite("the reward is not finite")
+        check_return(self._total)
         ledger.vectors.append(self._features[VECTOR])
         ledger.rewards.append(reward)
         if terminated or truncated:
@@ -357,13 +355,6 @@ class RllibTeam:
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()
-
-    def configure(self, settings: dict[str, Any]) -> None:
-        """RLlib freezes its configuration, so it starts again from the present weights."""
-        self.plan = dataclasses.replace(self.plan, job=self.plan.job.model_copy(update=settings))
-        self._parcel, snapshot = pack(self.plan), self.snapshot()
-        snapshot.record["generation"] += 1
-        self.start(snapshot)
 
     def interrupt(self) -> None:
         """`advance` never takes long here."""

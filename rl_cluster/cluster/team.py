@@ -53,7 +53,6 @@ class RayTeam:
         self.slots: dict[int, Slot] = {}
         self._parcel = pack(plan)
         self._incarnations: dict[int, count] = defaultdict(count)
-        self._settings: dict[str, Any] = {}
         self._lost_nodes = 0
         self._was_whole = False
         self._whole_at = self._served_at = monotonic()
@@ -72,8 +71,6 @@ class RayTeam:
         self.slots = self.slots or {index: self._new_slot(index) for index in range(most)}
         with contextlib.suppress(ServerLost):  # The next poll finds that out too, where the driver expects it.
             self._ask(self.server.start.remote(self._parcel, snapshot, expected))
-            if self._settings:
-                self.configure(self._settings)
         for index in self.slots:
             self._run(index)
 
@@ -200,10 +197,6 @@ class RayTeam:
 
     def snapshot(self) -> Snapshot:
         return self._ask(self.server.snapshot.remote())
-
-    def configure(self, settings: dict[str, Any]) -> None:
-        self._settings = self._settings | settings
-        self._ask(self.server.configure.remote(settings))
 
     def interrupt(self) -> None:
         """`advance` never takes long here."""

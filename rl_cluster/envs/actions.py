@@ -57,12 +57,14 @@ class ActionCodec:
         self.padded = not self.exists.all()
         self.mask_size = int(counts.sum())
 
-    def legal(self, masks: list[np.ndarray] | np.ndarray) -> np.ndarray:
+    def legal(self, masks: list[np.ndarray] | np.ndarray, acting: bool = True) -> np.ndarray:
         """From a row of flags per observation, one choice after another, to [rows, groups, options]."""
         if wrong := {len(mask) for mask in masks} - {self.mask_size}:
             raise JobError(f"action_mask has {min(wrong)} entries, but {self.space} needs {self.mask_size}")
         legal = np.zeros((len(masks), self.groups, self.options), bool)
         legal[:, self.exists] = np.asarray(masks) > 0
+        if acting and not legal.any(-1).all():
+            raise JobError("action_mask is empty: an action is due, and it allows none")
         return legal
 
     def check_mask_order(self, space: Any, mask: Any, path: Path = ()) -> None:
@@ -116,11 +118,6 @@ class ActionCodec:
             assemble(self.space, dict(zip(lists, row, strict=True)).__getitem__)
             for row in zip(*lists.values(), strict=True)
         ]
-
-
-def require_a_choice(legal: np.ndarray) -> None:
-    if not legal.any(-1).all():
-        raise JobError("action_mask is empty: it allows no action, yet the episode goes on")
 
 
 def stacked_masks(mask: Any) -> Any:

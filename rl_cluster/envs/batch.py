@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.envs.actions import ActionCodec, flat_mask, require_a_choice
+from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.observations import MASK, Features, ObservationCodec
 from rl_cluster.errors import JobError
 
@@ -88,9 +88,7 @@ class EnvBatch:
     def features(self, parts: Features, masks: Any, acting: bool = True) -> Features:
         features = self.observations.encode(parts)
         if self.mask_source:
-            features[MASK] = self.actions.legal(masks)
-            if acting:
-                require_a_choice(features[MASK])
+            features[MASK] = self.actions.legal(masks, acting)
         return features
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_cluster.envs.actions import ActionCodec, flat_mask, require_a_choice
+from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
@@ -102,9 +102,7 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
         if mask_source:
             mask = read_mask(mask_source, env, observation, info)
             actions.check_mask_order(env.action_space, mask)
-            legal = actions.legal([flat_mask(mask)])
-            require_a_choice(legal)
-            row[:, : actions.groups] = legal.argmax(-1)
+            row[:, : actions.groups] = actions.legal([flat_mask(mask)]).argmax(-1)
         started = time.perf_counter()
         observation, reward, terminated, truncated, info = _step(env, actions.each(row)[0])
         step_seconds.append(time.perf_counter() - started)

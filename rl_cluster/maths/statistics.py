@@ -1,6 +1,7 @@
 """Summaries of a few seeds."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,6 +21,11 @@ def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
     A plain bootstrap never leaves the range of its values, so with three it misses one time in four. It is
     widened by the factor that makes it Student's interval for a mean: t / z × √(n / (n − 1)).
     """
+    return _interval(tuple(values))
+
+
+@lru_cache(20_000)  # A running sweep ranks all its configurations again and again.
+def _interval(values: tuple[float, ...]) -> tuple[float, float]:
     from scipy.special import ndtri, stdtrit
 
     n, centre = len(values), float(interquartile_mean(values))

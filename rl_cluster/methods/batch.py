@@ -30,6 +30,10 @@ class Batch(NamedTuple):
         unknown = np.zeros(rows, np.float32)
         return Batch(features, rollout.memory, rollout.actions.reshape(rows, -1), shares, unknown, unknown, unknown)
 
+    def epochs(self, count: int, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
+        for _ in range(count):
+            yield from self.minibatches(size, rng)
+
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
         """One epoch, in parts of about `size` steps. A recurrent network gets whole sequences."""
         memory = self.memory

@@ -25,10 +25,9 @@ def improve(learner: Learner, rollout: Rollout) -> None:
 
 
 def _epochs(learner: Learner, batch: Batch, part: str) -> None:
-    for _ in range(learner.job.epochs):
-        for some in batch.minibatches(learner.job.minibatch_size, learner.rng):
-            wanted = {"actor": part != "critic", "critic": part != "actor"}
-            learner.descend(some, learner.network.forward(some.features, some.memory, track=True, **wanted), part)
+    wanted = {"actor": part != "critic", "critic": part != "actor"}
+    for some in batch.epochs(learner.job.epochs, learner.job.minibatch_size, learner.rng):
+        learner.descend(some, learner.network.forward(some.features, some.memory, track=True, **wanted), part)
 
 
 def _step(learner: Learner, batch: Batch, outputs: Outputs) -> None:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from rl_cluster.agent.rollout import Rollout
+from rl_cluster.errors import NonFinite
 from rl_cluster.methods.learner import Learner
 
 # Up to so many workers take all of a rollout's steps at once.
@@ -38,6 +39,8 @@ class Reuse:
         if self.at_once:  # The rollout is a whole batch, and many steps on advantages with a bias would go astray.
             learner.context = dataclasses.replace(learner.context, peers=1)
         self._batch, _ = learner.estimate(rollout, track=False)
+        if not np.isfinite(self._batch.advantages).all():  # Their moments would spoil every other worker's.
+            raise NonFinite("the advantages are not finite")
         self.version = learner.context.version  # Of the master weights that were loaded last.
         steps, size = int(rollout.real.sum()), job.minibatch_size
         self.samples_left = self._instalment = job.epochs * steps
@@ -49,7 +52,7 @@ class Reuse:
             # Adam learns the same from each sample when its step goes with the root of the minibatch.
             self._rate *= CAUTION * math.sqrt(size / job.minibatch_size)
         self._job = job.model_copy(update={"momentum": momentum}) if job.momentum == "auto" else job
-        self._minibatches = (some for _ in range(job.epochs) for some in self._batch.minibatches(size, learner.rng))
+        self._minibatches = self._batch.epochs(job.epochs, size, learner.rng)
 
     def _recentre(self) -> None:
         """Centres the clip on the network's present policy, and weights the samples for it (Hilton et al., 2021).
@@ -59,8 +62,8 @@ class Reuse:
         batch = self._batch
         policy = self.learner.network.forward(batch.features, batch.memory, critic=False).policy
         log_probs = policy.log_prob(batch.actions)
-        weights = np.exp(np.minimum(log_probs - batch.log_probs, MOST_LOG_RATIO))
-        self._batch = batch._replace(log_probs=log_probs, advantages=weights * batch.advantages)
+        batch.advantages[:] *= np.exp(np.minimum(log_probs - batch.log_probs, MOST_LOG_RATIO))
+        batch.log_probs[:] = log_probs
 
     def advance(self, version: int) -> int:
         """Moves the learner's network, now at `version`, by one instalment. Returns how many samples that took."""

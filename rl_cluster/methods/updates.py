@@ -19,7 +19,7 @@ from rl_cluster.methods.search import SEARCHES
 
 class Contribution(NamedTuple):
     payload: Any
-    delay: float  # For a change in weights: the full steps that the master has taken since its copy.
+    delay: float  # For a change in weights: the full steps that it is behind, if others' changes were as long.
 
 
 class Order(NamedTuple):
@@ -59,7 +59,6 @@ class Updater:
                 return weights  # Every environment spent this short rollout on its reset.
             case "batch":
                 learner = self._learner
-                learner.job = self.job
                 learner.network.load(weights)
                 learner.begin(context, own)
                 improve(learner, Rollout.join(payloads))

@@ -196,12 +196,6 @@ class Driver:
         self._snapshot, self._best, self._saved_at = snapshot, None, monotonic()
         self._latest = snapshot.record
 
-    def configure(self, settings: dict[str, Any]) -> None:
-        """Changes method keys, such as learning_rate, in the live run. The caller has checked the values."""
-        self.job = self.job.model_copy(update=settings)
-        self.team.configure(settings)
-        write_job(self.path, self.job)
-
     def interrupt(self) -> None:
         """Safe in a signal handler."""
         self.interrupted = self._watch.halted = True

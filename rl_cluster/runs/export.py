@@ -128,7 +128,8 @@ def _compare(graph: "PolicyGraph", network: Network, inputs: dict[str, Any], got
     codec, actions = network.observations, network.actions
     features = codec.encode({leaf.name: inputs[graph.port(leaf)] for leaf in codec.leaves})
     if graph.masks:
-        features[MASK] = actions.legal(np.hstack([inputs[name].reshape(len(inputs[name]), -1) for name in graph.masks]))
+        flags = np.hstack([inputs[name].reshape(len(inputs[name]), -1) for name in graph.masks])
+        features[MASK] = actions.legal(flags, acting=False)
     outputs = network.forward(features, Memory(inputs["state"]) if "state" in inputs else None, critic=False)
     ranked = np.sort(outputs.policy.logits)
     clear = (np.diff(ranked[..., -2:]) > CLOSE_CALL).all((1, 2))

@@ -106,7 +106,7 @@ def mirrored(job: Job, folder: Path) -> Iterator[None]:
             if sent.get(file) != changed:
                 stored.write(file, (folder / file).read_bytes())
                 sent[file] = changed
-        for file in [file for file in sent if "checkpoints/" in file and file not in files]:
+        for file in [file for file in sent.keys() - files if "checkpoints/" in file]:
             stored.delete(file)
             del sent[file]
 

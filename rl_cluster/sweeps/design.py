@@ -12,6 +12,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps, WorkerRange
 from rl_cluster.job_file import PYTHON_OBJECT, explain, make_job, plain, with_overrides
 from rl_cluster.presets import METHOD_KEYS
+from rl_cluster.runs.preparation import FIXED_KEYS
 
 MAX_TRIALS = 10_000
 MAX_ROUNDS = 1000
@@ -245,8 +246,7 @@ def _is_finite(value: Any) -> bool:
 
 
 def _is_live(key: str) -> bool:
-    fixed = ("optimizer", "critic_fit", "objective", "normalize_returns", "population", "schedule", "baseline")
-    return key in METHOD_KEYS and key not in fixed
+    return key in METHOD_KEYS and key not in (*FIXED_KEYS, "schedule")
 
 
 def _refuse(faults: dict[str, Any]) -> None:

@@ -97,7 +97,7 @@ def verdicts(rows: list[Row], scheduler: str = "none") -> list[str]:
             line += "Raise the budget, such as stop.steps."
         elif tied := sum(row["tied"] for row in others):
             line += f" The leaders cannot be told apart: {tied} more {'is' if tied == 1 else 'are'} within noise of it."
-            if best["score"] is not None and best["score"] == best["low"] == others[0]["score"]:
+            if best["score"] == best["low"] == others[0]["score"]:
                 line += " Every seed scores the same, so try a new sweep with tune.rank_by=steps and a stop.return."
             elif scheduler != "pbt":  # A population cannot take in new seeds.
                 line += f" Raise tune.seeds (now {best['seeds']}) to separate them."

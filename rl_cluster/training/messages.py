@@ -41,7 +41,6 @@ class Reply:
     weights: np.ndarray
     context: Context
     steps: int
-    settings: dict[str, Any]  # Job keys that have changed since the start.
     orders: list[Order]
     stop: bool
 

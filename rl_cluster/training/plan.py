@@ -44,7 +44,7 @@ class Plan:
         job, preset = self.job, self.job.preset
         if job.envs_per_worker != "auto":
             return job.envs_per_worker
-        # The total stays the same as workers are added, and so does the experience behind an update.
+        # The total is shared out among the fewest workers, so that more do not mean a larger batch.
         total = preset.envs if preset.steps else job.episodes
         share = total if "population" in preset.settings else math.ceil(total / job.worker_range[0])
         return min(share, self.most_envs)
@@ -57,14 +57,18 @@ class Plan:
 
     @property
     def rollout_steps(self) -> int:
+        return self.rollout_steps_among(self.job.worker_range[0])
+
+    def rollout_steps_among(self, live_workers: int) -> int:
         job, preset = self.job, self.job.preset
         if isinstance(job.rollout_steps, int):
             return job.rollout_steps
-        steps, workers = preset.steps or 0, job.worker_range[0]
+        steps, fewest = preset.steps or 0, job.worker_range[0]
+        workers = max(live_workers, fewest)
         if preset.sends != "change":
             return steps
         if workers <= FEW_WORKERS:  # Each makes a whole update by itself, so it needs a whole batch.
-            return steps * workers
+            return steps * fewest
         # Past one environment each, only shorter rollouts keep the experience that is being reused fresh.
         return steps // 2 if workers >= 2 * preset.envs else steps
 

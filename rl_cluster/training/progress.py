@@ -122,7 +122,7 @@ class Progress:
         self._spent: Counter[str] = Counter()
 
     def report_due(self, final: bool) -> bool:
-        """Reports follow steps, 2% apart, so that a run of one second has a curve and one of a week is not huge."""
+        """Reports follow steps, 2% apart, so that a run of one second has a curve; a slow run's follow the clock."""
         steps, seconds, _ = self._reported
         interval = min(max(2000, steps // 50), self.job.evaluation.every_steps or math.inf)
         return self.steps > steps and (

@@ -44,7 +44,6 @@ class ParameterServer:
         sizes = (plan.actor_size, len(self.weights))
         self.updater = Updater(job, plan.architecture, sizes, state, plan.rng(self.generation))
         self.members: dict[int, Member] = {}
-        self.settings: dict[str, Any] = {}
         self.stop_reason: str | None = self.progress.stop_reason()
         self.failure: str | None = None
         self.reports: list[dict[str, Any]] = []
@@ -105,7 +104,7 @@ class ParameterServer:
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
-        if member.unlearned:  # Counted only now, so that the rollout that ends the run is learned from.
+        if member.unlearned:  # Counted only now, so that the run does not end before the rollout has had its say.
             self.progress.add(member.unlearned, None)
         member.unlearned = None if counted else push.tally
         if counted:
@@ -226,11 +225,6 @@ class ParameterServer:
         self.progress.counts["gradients_dropped"] += len(held)
         return {worker: self._reply(worker, push.incarnation) for worker, push in held.items()}
 
-    def configure(self, settings: dict[str, Any]) -> None:
-        """Changes job keys in a live run; workers learn of it from their next reply."""
-        self.settings = self.settings | settings
-        self.job = self.progress.job = self.updater.job = self.job.model_copy(update=settings)
-
     def _rate(self) -> float:
         return 1 - self.progress.fraction if self.job.schedule == "linear" else 1.0
 
@@ -241,7 +235,7 @@ class ParameterServer:
     def _reply(self, worker: int, incarnation: int) -> Reply:
         stop = self.stop_reason is not None or not self._member(worker, incarnation)
         orders = self._orders.get(worker, [])
-        return Reply(self.generation, self.weights, self._context(), self.progress.steps, self.settings, orders, stop)
+        return Reply(self.generation, self.weights, self._context(), self.progress.steps, orders, stop)
 
     def _live_workers(self) -> int:
         return sum(member.joined for member in self.members.values())

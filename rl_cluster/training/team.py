@@ -30,8 +30,6 @@ class Team(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
-    def configure(self, settings: dict[str, Any]) -> None: ...
-
     def interrupt(self) -> None:
         """Makes `advance` return soon. Safe in a signal handler."""
 
@@ -90,9 +88,6 @@ class LocalTeam:
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()
-
-    def configure(self, settings: dict[str, Any]) -> None:
-        self.server.configure(settings)
 
     def interrupt(self) -> None:
         self._watch.halted = True

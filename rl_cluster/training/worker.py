@@ -40,15 +40,14 @@ class Worker:
         self._reuse: Reuse | None = None
         self._collided = False
         self._sequence = 0
-        self._settings: dict[str, Any] = {}
+        self._generation = generation
         self._running_returns = np.zeros(batch.size)
 
     def work(self, reply: Reply, stretch: int = 1) -> Push:
         """`stretch` multiplies the length of the rollout."""
         started, collector = perf_counter(), self.collector
-        if reply.settings != self._settings:
-            self._settings = reply.settings
-            self.learner.job = self.plan.job.model_copy(update=reply.settings)
+        if reply.generation != self._generation:  # The server has gone back to before this rollout.
+            self._generation, self._reuse = reply.generation, None
         self.network.load(reply.weights)
         collector.episodes, collector.environment_seconds = [], 0.0
         payload: Any = None
@@ -78,10 +77,10 @@ class Worker:
 
     def _collect(self, reply: Reply, stretch: int) -> Rollout:
         self.network.normaliser.load(reply.context.statistics)
-        choose = partial(Distribution.sample, rng=self.rng, exploration=exploration(self.learner.job, reply.steps))
+        choose = partial(Distribution.sample, rng=self.rng, exploration=exploration(self.plan.job, reply.steps))
         if self.plan.job.whole_episodes:
             return self.collector.whole_episodes(choose, self.plan.episodes_of(self.index))
-        steps = self.plan.rollout_steps * stretch
+        steps = self.plan.rollout_steps_among(reply.context.peers) * stretch
         return self.collector.steps(choose, math.ceil(steps / 2) if self._should_stagger(reply) else steps)
 
     def _should_stagger(self, reply: Reply) -> bool:
@@ -95,7 +94,7 @@ class Worker:
 
     def _measured(self, rollout: Rollout, tally: Tally) -> Rollout:
         """Adds the rollout to the tally, and returns it with the rewards to learn from."""
-        job = self.learner.job
+        job = self.plan.job
         statistics = {"rewards": Moments.of(rollout.rewards[rollout.real])}
         if job.normalize_observations:
             statistics |= self.network.normaliser.measure(rollout.features, rollout.real)
@@ -109,7 +108,7 @@ class Worker:
 
     def _returns_so_far(self, rollout: Rollout) -> np.ndarray:
         """Discounted sums of past rewards, which are as large as returns and need no future: time reversed."""
-        job, ended = self.learner.job, rollout.terminated | rollout.truncated
+        job, ended = self.plan.job, rollout.terminated | rollout.truncated
         gamma = CONTINUING_SCALE_DISCOUNT if job.continuing else job.gamma
         began, earlier = np.zeros_like(ended), np.zeros_like(rollout.rewards)
         began[1:] = ended[:-1]

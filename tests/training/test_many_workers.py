@@ -1,12 +1,15 @@
 """What changes by itself as workers are added, so that the user changes nothing else."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
 
 import rl_cluster
 from rl_cluster.job_file import make_job
+from rl_cluster.maths.moments import Moments
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Push, Snapshot, Tally
 from rl_cluster.training.progress import Progress
@@ -131,3 +134,53 @@ def test_a_worker_builds_on_what_the_other_has_learned_during_its_rollout():
     before = chance_of_better_arm()
     worker.work(dataclasses.replace(reply, weights=fresh, context=dataclasses.replace(reply.context, version=1)))
     assert chance_of_better_arm() > before + 0.01
+
+
+@pytest.mark.parametrize(("workers", "independent"), [(2, True), (4, False)])
+def test_only_workers_with_small_rollouts_lean_on_the_others_advantages(workers, independent):
+    def change(others):
+        team = team_of(workers, algorithm="a3c-ppo", backend="plain")
+        worker, reply = team.workers[0], team._ready[-1][1]
+        context = dataclasses.replace(reply.context, statistics={"advantages": Moments.of(others)})
+        reply = dataclasses.replace(reply, context=context)
+        worker.work(reply)
+        return worker.work(reply).payload
+
+    others = np.linspace(-1, 1, 1000)
+    assert np.array_equal(change(others), change(others + 50)) == independent
+
+
+def test_a_rollout_that_has_been_learned_from_is_freed_without_the_cycle_collector():
+    team = team_of(2, algorithm="a3c-ppo", backend="plain")
+    worker, reply = team.workers[0], team._ready[0][1]
+    gc.disable()
+    try:
+        worker.work(reply)
+        actions = weakref.ref(worker._reuse._batch.actions)
+        worker.work(reply)
+        worker.work(reply)
+        assert actions() is None
+    finally:
+        gc.enable()
+
+
+def test_values_that_are_not_finite_cost_one_rollout_and_do_not_reach_the_other_workers():
+    team = team_of(4, algorithm="a3c-ppo", backend="plain")
+    reply = team._ready[-1][1]
+    weights = reply.weights.copy()
+    weights[-1] = np.nan  # The critic's last bias.
+    team.server.push(team.workers[0].work(dataclasses.replace(reply, weights=weights)))
+    assert "advantages" not in team.server.statistics
+    assert "advantages are not finite" in team.server.poll().notices[0]
+
+
+def test_a_rollout_from_before_a_restart_of_the_server_is_not_learned_from():
+    team = team_of(2, algorithm="a3c-ppo", backend="plain")
+    worker, reply = team.workers[0], team._ready[0][1]
+    worker.work(reply)
+    assert worker.work(dataclasses.replace(reply, generation=1)).payload is None
+
+
+def test_rollouts_shorten_as_a_range_of_workers_fills():
+    plan = prepare(make_job({"env": "CartPole-v1", "algorithm": "a3c-ppo", "workers": {"min": 2, "max": 64}})).plan
+    assert [plan.rollout_steps_among(live) for live in (1, 2, 3, 64)] == [128, 128, 64, 32]

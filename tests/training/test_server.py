@@ -143,13 +143,6 @@ def test_a_repeat_does_not_fill_a_round_and_a_halt_releases_it():
     assert books(server) == (2, 0, 2)
 
 
-def test_changed_settings_reach_the_optimiser_and_the_workers():
-    server = serving()
-    server.configure({"learning_rate": 0.5})
-    reply = push(server, 0)[0]
-    assert (reply.weights[0], reply.settings) == (-0.5, {"learning_rate": 0.5})
-
-
 EVENTS = st.sampled_from(["push"] * 5 + ["repeat", "stale", "rolled back", "nan", "replace"])
 
 
