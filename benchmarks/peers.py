@@ -47,6 +47,11 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 }
 
 
+# From RLlib's examples/algorithms/ppo/cartpole_ppo.py. Its defaults take five times the epochs, on a far wider network.
+RLLIB_PPO = {"lr": 3e-4, "num_epochs": 6, "vf_loss_coeff": 0.01}
+RLLIB_NETWORKS = {"CartPole-v1": {"fcnet_hiddens": [32], "fcnet_activation": "linear", "vf_share_layers": True}}
+
+
 def logged_env(task: str) -> gymnasium.Env:
     return Logged(gymnasium.make(task, disable_env_checker=True))
 
@@ -91,7 +96,7 @@ def start_private_ray(home: str, **options: Any) -> None:
 
 
 def rllib(method: str, task: str, seed: int) -> None:
-    """On the library's defaults, but with the learner in this process: on two cores, an actor for it never starts."""
+    """The learner is in this process: on two cores, an actor for it never starts."""
     with tempfile.TemporaryDirectory() as home:
         start_private_ray(home)
         from ray.rllib import algorithms
@@ -99,6 +104,9 @@ def rllib(method: str, task: str, seed: int) -> None:
 
         register_env("logged", lambda config: logged_env(task))
         config = getattr(algorithms, f"{method}Config")().environment("logged", disable_env_checking=True)
+        if method == "PPO":
+            network = RLLIB_NETWORKS.get(task, {"fcnet_hiddens": [64, 64], "vf_share_layers": False})
+            config.training(**RLLIB_PPO).rl_module(model_config=network)
         algorithm = config.learners(num_learners=0).debugging(seed=seed).build_algo()
         while True:
             algorithm.train()

@@ -1,8 +1,6 @@
 """The Pong job: `rates` sets its steps a second beside Stable-Baselines3's, and `curve RUN` plots a run of it."""
 
 import argparse
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +10,12 @@ import numpy as np
 import rl_cluster
 from benchmarks.peers import sb3_model
 from benchmarks.race import matched
+from benchmarks.step_rates import our_rate, peer_rate
 from benchmarks.stopwatch import ROOT
 from rl_cluster.job_file import load_job
 
 JOB = ROOT / "jobs" / "pong.yaml"
 PLOT = ROOT / "docs" / "images" / "pong.png"
-
-
-def ours(seconds: float, screen: dict[str, int]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        run = rl_cluster.train(JOB, out=folder, progress=False, stop={"seconds": seconds}, env_kwargs=screen)
-        first, *_, last = run.metrics
-    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
 
 
 def theirs(seconds: float, screen: dict[str, int], threads: int) -> float:
@@ -52,18 +44,13 @@ def theirs(seconds: float, screen: dict[str, int], threads: int) -> float:
     settings = matched(job := load_job(JOB, {}))
     settings |= {"policy": "CnnPolicy", "threads": threads, "normalize": False, "critic_learning_rate": None}
     settings["policy_kwargs"] = {"features_extractor_kwargs": {"features_dim": job.network.hidden[0]}}
-    model = sb3_model("PPO", Emulators(settings.pop("envs")), job.seed, **settings)
-    model.learn(1)
-    began, done = time.monotonic(), model.num_timesteps
-    while time.monotonic() - began < seconds:
-        model.learn(1, reset_num_timesteps=False)
-    return (model.num_timesteps - done) / (time.monotonic() - began)
+    return peer_rate(sb3_model("PPO", Emulators(settings.pop("envs")), job.seed, **settings), seconds)
 
 
 def rates(seconds: float) -> None:
     print("| screen | ours | peer, 1 thread | peer, 2 threads |\n" + "| --- " * 4 + "|")
     for screen in (load_job(JOB, {}).env_kwargs, {"img_height": 84, "img_width": 84}):
-        cells = [ours(seconds, screen), *(theirs(seconds, screen, threads) for threads in (1, 2))]
+        cells = [our_rate(seconds, JOB, env_kwargs=screen), *(theirs(seconds, screen, threads) for threads in (1, 2))]
         print("| {img_height} × {img_width} |".format(**screen), *(f"{rate:,.0f} |" for rate in cells), flush=True)
 
 

@@ -12,16 +12,17 @@ from pathlib import Path
 from statistics import fmean
 
 import rl_cluster
+from benchmarks.stopwatch import ROOT
 from rl_cluster.job_file import load_job, parse_overrides
 
-JOBS = Path(__file__).resolve().parent.parent / "jobs"
+JOBS = ROOT / "jobs"
 # RL Baselines3 Zoo's benchmark.md: mean evaluation return and training steps, of one run each.
 _PPO = {"acrobot": (-74, 1e6), "pendulum": (-172, 1e5), "lunarlander": (242, 1e6), "halfcheetah": (5819, 1e6)}
 PUBLISHED = {
-    "a2c": {"acrobot": (-83, 5e5), "pendulum": (-163, 1e6), "lunarlander": (156, 2e5), "halfcheetah": (3041, 1e6)},
+    "a2c": {"acrobot": (-83, 5e5), "pendulum": (-163, 1e6), "lunarlander": (156, 2e5)},
     "ppo": _PPO,
     "a3c-ppo": _PPO,
-    "trpo": {"acrobot": (-83, 1e5), "pendulum": (-175, 1e5), "lunarlander": (133, 2e5), "halfcheetah": (1785, 1e6)},
+    "trpo": {"acrobot": (-83, 1e5), "pendulum": (-175, 1e5), "lunarlander": (133, 2e5)},
 }
 
 

@@ -1,6 +1,7 @@
 """Seconds from launch until the last 100 training episodes average the target, for each task and entrant.
 
-Each race is appended to --results as it ends, and one that is already there is not run again.
+The ratio is an entrant's median over the first entrant's.
+Each race is appended to --results as it ends, and is not run again until the code or a job changes.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from typing import Any
 
 from benchmarks.peers import FOREVER, PEERS
 from benchmarks.results import Results
-from benchmarks.stopwatch import ROOT, WRAPPER, Timing, time_to_target
+from benchmarks.stopwatch import COMMAND, ROOT, WRAPPER, Timing, time_to_target
 from rl_cluster.job import Job
 from rl_cluster.job_file import load_job
 from rl_cluster.methods.learner import CRITIC_LEAD
@@ -28,7 +29,6 @@ TARGETS = {
     "Walker2d-v5": 1500,
 }
 OURS = ("a3c-ppo", "a3c")
-TRAIN = [str(Path(sys.executable).with_name("rl-cluster")), "train"]
 Races = dict[tuple[str, str], list[Timing]]  # By task and entrant: a timing for each seed.
 
 
@@ -58,18 +58,20 @@ def matched(job: Job) -> dict[str, Any]:
 
 def command(entrant: str, task: str, seed: int, overrides: list[str], peer_changes: dict[str, Any]) -> list[str]:
     if entrant in OURS:
-        job = str(job_file(task)) if entrant == "a3c-ppo" else f"env={task}"
-        return [*TRAIN, job, f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}", *overrides]
+        job = [str(job_file(task))] if entrant == "a3c-ppo" else [f"env={task}", "workers=2"]
+        job += [f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}"]
+        return [COMMAND, "train", *job, *overrides]
     settings = matched(load_job(job_file(task), {})) if entrant == "sb3-ppo-matched" else {}
     return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed), json.dumps(settings | peer_changes)]
 
 
-def row(task: str, entrant: str, timings: list[Timing], limit: float) -> str:
+def row(task: str, entrant: str, timings: list[Timing], leader: list[Timing], limit: float) -> str:
     def seconds(value: float) -> str:
         return f"{value:.1f}" if math.isfinite(value) else f"over {limit:g}"
 
     times = [timing.target for timing in timings]
     steps = median(timing.steps if math.isfinite(timing.target) else math.inf for timing in timings)
+    ratio = min(median(times), limit) / median(timing.target for timing in leader)
     cells = [
         task,
         f"`{entrant}`",
@@ -78,6 +80,7 @@ def row(task: str, entrant: str, timings: list[Timing], limit: float) -> str:
         f"{steps / 1000:.0f}k" if math.isfinite(steps) else "",
         f"{median(timing.steps_per_second for timing in timings) / 1000:.1f}k",
         seconds(median(timing.first_step for timing in timings)),
+        f"{'over ' * (median(times) > limit)}{ratio:.1f}×" if ratio and entrant != "bare" else "",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -115,27 +118,26 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
 
-    def race(task: str, entrant: str, seed: int, target: float, changes: Any) -> dict[str, Any]:
+    def race(task: str, entrant: str, seed: int, target: float, limit: float, changes: Any) -> dict[str, Any]:
         words = command(entrant, task, seed, options.set, options.peer_set)
-        return time_to_target(words, target, options.limit)._asdict() | {"limit": options.limit}
+        return time_to_target(words, target, limit)._asdict()
 
     races: Races = {}
-    limits = {}
-    print("| task | entrant | seconds: median (range) | arrive | steps | steps a second | first step, s |")
-    print("| --- " * 7 + "|")
+    print("| task | entrant | seconds: median (range) | arrive | steps | steps a second | first step, s | ratio |")
+    print("| --- " * 8 + "|")
     for task in options.tasks:
         target = TARGETS[task] if options.target is None else options.target
         # Seed by seed, so that a machine whose speed drifts is fair to all.
         for seed in range(options.first_seed, options.first_seed + options.seeds):
             for entrant in options.entrants:
                 changes = options.set if entrant in OURS else options.peer_set
-                result = options.results.of(race, task=task, entrant=entrant, seed=seed, target=target, changes=changes)
-                limits[task, entrant] = result.pop("limit")
+                case = {"task": task, "entrant": entrant, "seed": seed, "target": target, "changes": changes}
+                result = options.results.of(race, limit=options.limit, **case)
                 races.setdefault((task, entrant), []).append(Timing(**result))
         for entrant in options.entrants:
-            print(row(task, entrant, races[task, entrant], limits[task, entrant]), flush=True)
+            print(row(task, entrant, races[task, entrant], races[task, options.entrants[0]], options.limit), flush=True)
     if options.plot:
-        plot(races, limits, options.plot)
+        plot(races, dict.fromkeys(races, options.limit), options.plot)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from benchmarks.staleness import first_success, snapshots
+from benchmarks.stopwatch import ROOT
 from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.cluster.teams import team_for
 from rl_cluster.job import Job
@@ -21,7 +21,7 @@ from rl_cluster.runs.preparation import prepare
 
 WAIT_SECONDS = 0.01
 COUNTS = (32, 16, 8, 4, 2, 1)
-PLOT = Path(__file__).resolve().parent.parent / "docs" / "images" / "scaling.png"
+PLOT = ROOT / "docs" / "images" / "scaling.png"
 
 
 class Waiting(gymnasium.wrappers.TimeLimit):

@@ -143,10 +143,10 @@ def main() -> None:
     parser.add_argument("--results", type=Results, default="runs/staleness.jsonl")
     options = parser.parse_args()
 
-    def measure(task: str, workers: int, seed: int, ray: bool, changes: list[str]) -> int | None:
+    def measure(task: str, workers: int, seed: int, ray: bool, limit: int, changes: list[str]) -> int | None:
         if not workers:
-            return peer_steps(task, seed, options.limit)
-        return our_steps(task, workers, seed, options.limit, ray, parse_overrides(changes))
+            return peer_steps(task, seed, limit)
+        return our_steps(task, workers, seed, limit, ray, parse_overrides(changes))
 
     results = []
     with contextlib.ExitStack() as stack:
@@ -156,7 +156,7 @@ def main() -> None:
             stack.enter_context(embedded_ray())
         for task, workers, seed in product(options.tasks, options.workers, options.seeds):
             case = {"task": task, "workers": workers, "seed": seed, "ray": options.ray, "changes": options.set}
-            results.append(case | {"steps": options.results.of(measure, **case)})
+            results.append(case | {"steps": options.results.of(measure, limit=options.limit, **case)})
     print(table(results))
 
 

@@ -8,6 +8,7 @@ import argparse
 import tempfile
 import time
 from statistics import median
+from typing import Any
 
 import gymnasium
 import torch
@@ -33,25 +34,33 @@ PEERS = {
 }
 
 
+def peer_rate(model: Any, seconds: float) -> float:
+    model.learn(1)
+    began, done = time.monotonic(), model.num_timesteps
+    while time.monotonic() - began < seconds:
+        model.learn(2 * model.n_envs * model.n_steps, reset_num_timesteps=False)
+    return (model.num_timesteps - done) / (time.monotonic() - began)
+
+
+def our_rate(seconds: float, *job: Any, **settings: Any) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        run = rl_cluster.train(*job, out=folder, progress=False, stop={"seconds": seconds}, **settings)
+        first, *_, last = run.metrics
+    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
 def theirs(method: str, seed: int, seconds: float) -> float:
     (envs, steps, settings), (peer, names, extra) = SETTINGS[method], PEERS[method]
     settings = {(THEIR_NAMES | names).get(key, key): value for key, value in settings.items()}
     env = VecNormalize(DummyVecEnv([lambda: gymnasium.make(ENV, disable_env_checker=True)] * envs))
     model = peer("MlpPolicy", env, n_steps=steps, gae_lambda=0.95, seed=seed, device="cpu", **settings, **extra)
-    model.learn(envs * steps)
-    began, done = time.monotonic(), model.num_timesteps
-    while time.monotonic() - began < seconds:
-        model.learn(2 * envs * steps, reset_num_timesteps=False)
-    return (model.num_timesteps - done) / (time.monotonic() - began)
+    return peer_rate(model, seconds)
 
 
 def ours(method: str, seed: int, seconds: float, workers: int) -> float:
     envs, steps, settings = SETTINGS[method]
     settings = settings | {"workers": workers, "envs_per_worker": envs // (workers or 1), "rollout_steps": steps}
-    settings |= {"env": ENV, "backend": "plain", "algorithm": method, "seed": seed, "stop": {"seconds": seconds}}
-    with tempfile.TemporaryDirectory() as folder:
-        first, *_, last = rl_cluster.train(out=folder, progress=False, **settings).metrics
-    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+    return our_rate(seconds, env=ENV, backend="plain", algorithm=method, seed=seed, **settings)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 ROOT = Path(__file__).resolve().parent.parent
+COMMAND = str(Path(sys.executable).with_name("rl-cluster"))
 WRAPPER = "benchmarks.stopwatch:Logged"
 LOG_VARIABLE = "STOPWATCH_LOG"
 WINDOW = 100

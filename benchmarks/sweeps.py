@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from benchmarks.peers import start_private_ray
-from benchmarks.stopwatch import ROOT, launched
+from benchmarks.stopwatch import COMMAND, ROOT, launched
 
-TUNE = [sys.executable, "-m", "rl_cluster", "tune"]
+TUNE = [COMMAND, "tune"]
 # Every entrant runs PPO with these settings, on two 64 × 64 networks, two trials at a time with one thread each.
 RATES, BONUSES, SEEDS = [3e-4, 1e-3, 3e-3, 1e-2], [0, 0.05], [1, 2, 3]
 ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 64, 6, 256
@@ -149,7 +149,7 @@ def main() -> None:
             own.add_argument(f"--{key}", type=type(default), default=default)
         return own
 
-    race = command("grid", grid, steps=30_720, repeats=3, backend="auto")
+    race = command("grid", grid, steps=30_720, repeats=3, backend="plain")
     race.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     command("many", many, trials=240, workers=0)
     command("asha", asha, seed=1)

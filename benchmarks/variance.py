@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import rl_cluster
+from benchmarks.stopwatch import ROOT
 from rl_cluster.agent.distribution import Distribution
 from rl_cluster.envs.batch import Watch
 from rl_cluster.job_file import load_job
@@ -59,7 +60,7 @@ def gradients(batches: int) -> dict[str, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=100)
-    parser.add_argument("--out", type=Path, default=Path(__file__).resolve().parent.parent / "docs/images/variance.png")
+    parser.add_argument("--out", type=Path, default=ROOT / "docs/images/variance.png")
     options = parser.parse_args()
     variances = {name: rows.var(0, ddof=1).sum() for name, rows in gradients(options.batches).items()}
     shares = {name: variance / variances["whole return"] for name, variance in variances.items()}

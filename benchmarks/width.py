@@ -5,17 +5,16 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import rl_cluster
+from benchmarks.stopwatch import COMMAND
 from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.presets import PRESETS
 
@@ -24,7 +23,6 @@ STEPS, EPISODES, TRIALS, TRIAL_STEPS, FRAMES, WIDTH, ACTS = 50_000, 100, 4, 5000
 PRESET_STEPS, RLLIB_STEPS = 10_000, 4000
 CARTPOLE = "env=CartPole-v1"
 SWEEP = f"{CARTPOLE} workers=0 stop.steps={TRIAL_STEPS}"
-COMMAND = str(Path(sys.executable).with_name("rl-cluster"))
 Cases = dict[str, Callable[[int], Any]]
 
 

@@ -1,5 +1,6 @@
 env: Pendulum-v1
 algorithm: a3c-ppo
+workers: 2
 epochs: 4
 learning_rate: 2e-3
 gamma: 0.95
