@@ -52,7 +52,7 @@ def matched(job: Job) -> dict[str, Any]:
         "clip_range": job.clip,
         "normalize": True,
         "relu": job.network.activation == "relu",
-        "policy_kwargs": {"log_std_init": job.network.log_std},
+        "policy_kwargs": {"log_std_init": job.network.log_std, "net_arch": plan.architecture.hidden},
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.normaliser import Normaliser
 from rl_cluster.envs.observations import Features
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -69,9 +68,8 @@ class DenseTower:
 
     state_size = 0
 
-    def __init__(self, architecture: Architecture, normaliser: Normaliser, outputs: int) -> None:
-        self.normaliser = normaliser
-        self.shape = DenseShape([normaliser.codec.width, *architecture.hidden, outputs], architecture.bias)
+    def __init__(self, architecture: Architecture, inputs: int, outputs: int) -> None:
+        self.shape = DenseShape([inputs, *architecture.hidden, outputs], architecture.bias)
         self.size = self.shape.size
         self.activation, self.slope = ACTIVATIONS[architecture.activation], SLOPES[architecture.activation]
 
@@ -84,8 +82,9 @@ class DenseTower:
     def refresh(self) -> None:
         """The layers are views of the weights, so they are never out of date."""
 
-    def forward(self, features: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, None]:
-        values = run_dense(self.layers, self.normaliser.vector(features), self.activation)
+    def forward(self, vector: np.ndarray, raw: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, None]:
+        """`vector` is normalised already; images are taken from `raw`."""
+        values = run_dense(self.layers, vector, self.activation)
         if track:
             self.tracked = values
         return values[-1], None

@@ -50,7 +50,7 @@ class Network:
                 for i, outputs in enumerate(heads)
             ]
         else:
-            self.towers = [DenseTower(architecture, self.normaliser, outputs) for outputs in heads]
+            self.towers = [DenseTower(architecture, self.observations.width, outputs) for outputs in heads]
         self.size = sum(tower.size for tower in self.towers) + self.actions.numbers
         if self.size > MAX_WEIGHTS:
             raise JobError(f"the network has {self.size:,} weights; the limit is {MAX_WEIGHTS:,}")
@@ -95,13 +95,13 @@ class Network:
         track: bool = False,
     ) -> Outputs:
         """With `track`, `backward` and `tangent` may follow. `state` is whole only if every tower ran."""
-        outputs, states = [None, None], []
+        outputs, states, vector = [None, None], [], self.normaliser.vector(features)
         for i, tower in enumerate(self.towers):
             if critic if i else actor or self.architecture.shared:
                 own = memory and memory._replace(
                     state=memory.state[:, i * tower.state_size : (i + 1) * tower.state_size]
                 )
-                outputs[i], state = tower.forward(features, own, track)
+                outputs[i], state = tower.forward(vector, features, own, track)
                 states.append(state)
         policy: Any = outputs[0]
         value: Any = outputs[0] if self.architecture.shared else outputs[1]

@@ -101,12 +101,11 @@ class TorchTower:
             inputs[name] = image.sub_(float(self.normaliser.shift[name])).mul_(float(self.normaliser.scale[name]))
         return self.trunk(inputs, state, starts)
 
-    def forward(self, features: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, Any]:
+    def forward(self, vector: np.ndarray, raw: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, Any]:
         """As `compute`, but in NumPy wherever that is quicker and no derivative is wanted."""
         with torch.set_grad_enabled(track):
-            vector = self._tensor(self.normaliser.vector(features))
-            images = {name: self._tensor(features[name]) for name in self._memory_formats}
-            encoded, state = self._encode(vector, images, *map(self._tensor, memory or (None, None)))
+            images = {name: self._tensor(raw[name]) for name in self._memory_formats}
+            encoded, state = self._encode(self._tensor(vector), images, *map(self._tensor, memory or (None, None)))
             state = None if state is None else state.numpy(force=True)
             if not track and self.flat is self.host:
                 return run_dense(self._host_layers, encoded.numpy(force=True), self._host_activation)[-1], state
