@@ -11,6 +11,7 @@ import secrets
 import shlex
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,7 @@ from rl_cluster.cluster.submission import Submission, checked_resume
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import make_job, parse_overrides
-from rl_cluster.runs.storage import Source, Stored
+from rl_cluster.runs.storage import READERS, Source, Stored
 
 SAVE_SECONDS = 60  # How long a stopped job may take to save before Ray kills it.
 POLL_SECONDS = 0.3
@@ -177,7 +178,8 @@ class Service(JobSubmissionClient):
         return row | {key: summary[key] for key in ("trials", "trials_scored", "trials_failed") if key in summary}
 
     def _summaries(self, folders: str) -> list[dict[str, Any]]:
-        return [json.loads(self.read(path)) for path in self.files(f"{folders}/summary.json")]
+        with ThreadPoolExecutor(READERS) as pool:
+            return [json.loads(content) for content in pool.map(self.read, self.files(f"{folders}/summary.json"))]
 
     def logs(self, name: str, follow: bool) -> Iterator[str]:
         attempts = self._find(name)

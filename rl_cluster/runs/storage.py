@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ CODE = "code"  # The folder of a submitted run that holds the user's files.
 RECEIPT = ".fetched"  # The run's name, then a line for each file as it was fetched.
 PATH_KEYS = ("workdir", "init_from")
 MIRROR_SECONDS = 5
+READERS = 8  # A sweep has thousands of small files, and each costs a round trip.
 
 
 class Source(Protocol):
@@ -168,6 +170,15 @@ def copy_home(source: Source, out: Path) -> None:
 def _download(source: Source, copy: Path) -> None:
     """A live run may drop a checkpoint meanwhile. Then it goes round again, for what can have changed."""
     have: set[str] = set()
+
+    def fetch(file: str) -> None:
+        if os.pardir in PurePosixPath(file).parts or os.path.isabs(file):
+            raise RunFailed(f"{source.name} lists a file outside itself: {file}")
+        content = source.read(file)
+        (copy / file).parent.mkdir(parents=True, exist_ok=True)
+        (copy / file).write_bytes(content)
+        have.add(file)
+
     for _ in range(10):
         files = _worth_copying(source.files())
         if "job.yaml" not in files:
@@ -176,15 +187,8 @@ def _download(source: Source, copy: Path) -> None:
             (copy / file).unlink(missing_ok=True)
             with suppress(OSError):  # Until it is empty.
                 (copy / file).parent.rmdir()
-        with suppress(FileNotFoundError):
-            for file in files:
-                if os.pardir in PurePosixPath(file).parts or os.path.isabs(file):
-                    raise RunFailed(f"{source.name} lists a file outside itself: {file}")
-                if not (file in have and "checkpoints/" in file):
-                    content = source.read(file)
-                    (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                    (copy / file).write_bytes(content)
-                    have.add(file)
+        with suppress(FileNotFoundError), ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(fetch, [file for file in files if not (file in have and "checkpoints/" in file)]))
             return
     raise RunFailed(f"{source.name} replaces its checkpoints faster than they download; fetch it when it has ended")
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -118,13 +119,14 @@ def test_a_copy_is_whole_though_the_run_replaces_its_checkpoints_meanwhile(train
     run = train(**SHORT)
 
     class Live(Stored):
-        reads = 0
+        reads, one_at_a_time = 0, threading.Lock()
 
         def read(self, file):
-            self.reads += 1
-            if self.reads == 2:
-                rl_cluster.resume(run, progress=False, **{"stop.steps": 9000})
-            return super().read(file)
+            with self.one_at_a_time:
+                self.reads += 1
+                if self.reads == 2:
+                    rl_cluster.resume(run, progress=False, **{"stop.steps": 9000})
+                return super().read(file)
 
     copy_home(Live(str(run.path)), tmp_path / "copy")
     assert contents(tmp_path / "copy") == contents(run.path)
