@@ -90,13 +90,13 @@ def plot(races: Races, limits: dict[tuple[str, str], float], file: Path) -> None
 
     tasks, entrants = (list(dict.fromkeys(names)) for names in zip(*races, strict=True))
     figure = Figure((10, 1.9 * math.ceil(len(tasks) / 2)), layout="constrained")
-    figure.supxlabel("seconds from launch: a dot for each seed, a bar for the median, an arrow for over the limit")
+    figure.supxlabel("seconds from launch: a dot for each seed, a bar for the median if most arrive, an arrow at the limit")
     for task, axes in zip(tasks, figure.subplots(math.ceil(len(tasks) / 2), 2).flat, strict=False):
         for place, entrant in enumerate(entrants):
             times, colour = [timing.target for timing in races.get((task, entrant), [])], f"C{place}"
-            if times:
-                axes.barh(place, min(median(times), limits[task, entrant]), color=colour, alpha=0.3)
-                axes.plot(times, [place] * len(times), ".", color=colour)
+            axes.plot(times, [place] * len(times), ".", color=colour)
+            if times and math.isfinite(median(times)):
+                axes.barh(place, median(times), color=colour, alpha=0.3)
             if math.inf in times:
                 axes.plot(limits[task, entrant], place, ">", color=colour)
         axes.set(title=task, yticks=range(len(entrants)), yticklabels=entrants, ylim=(len(entrants) - 0.4, -0.6))

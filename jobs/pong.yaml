@@ -1,4 +1,4 @@
-# Atari from pixels; needs the atari extra. It runs, but has not been shown to learn.
+# Atari from pixels; needs the atari extra. docs/performance.md has its learning curve.
 env: ALE/Pong-v5
 algorithm: a3c-ppo
 # Half the usual side steps about three times as fast.
