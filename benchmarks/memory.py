@@ -7,8 +7,7 @@ from collections import defaultdict
 
 import psutil
 
-from benchmarks.race import TRAIN
-from benchmarks.stopwatch import launched
+from benchmarks.stopwatch import COMMAND, launched
 
 ROLES = {"ray::WorkerActor": "worker", "ray::ServerActor": "server"}
 
@@ -19,7 +18,7 @@ def main() -> None:
     parser.add_argument("--steps", type=float, default=1e7)
     options = parser.parse_args()
     samples: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with launched([*TRAIN, *options.words, f"stop={{steps: {int(options.steps)}}}"]) as (process, _):
+    with launched([COMMAND, "train", *options.words, f"stop={{steps: {int(options.steps)}}}"]) as (process, _):
         driver = psutil.Process(process.pid)
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -106,7 +106,7 @@ def rllib(method: str, task: str, seed: int) -> None:
         config = getattr(algorithms, f"{method}Config")().environment("logged", disable_env_checking=True)
         if method == "PPO":
             network = RLLIB_NETWORKS.get(task, {"fcnet_hiddens": [64, 64], "vf_share_layers": False})
-            config.training(**RLLIB_PPO).rl_module(model_config=network)
+            config.training(**RLLIB_PPO).rl_module(model_config=network).env_runners(num_envs_per_env_runner=8)
         algorithm = config.learners(num_learners=0).debugging(seed=seed).build_algo()
         while True:
             algorithm.train()
