@@ -90,7 +90,9 @@ def plot(races: Races, limits: dict[tuple[str, str], float], file: Path) -> None
 
     tasks, entrants = (list(dict.fromkeys(names)) for names in zip(*races, strict=True))
     figure = Figure((10, 1.9 * math.ceil(len(tasks) / 2)), layout="constrained")
-    figure.supxlabel("seconds from launch: a dot for each seed, a bar for the median if most arrive, an arrow at the limit")
+    figure.supxlabel(
+        "seconds from launch: a dot for each seed, a bar for the median if most arrive, an arrow at the limit"
+    )
     for task, axes in zip(tasks, figure.subplots(math.ceil(len(tasks) / 2), 2).flat, strict=False):
         for place, entrant in enumerate(entrants):
             times, colour = [timing.target for timing in races.get((task, entrant), [])], f"C{place}"
