@@ -4,7 +4,7 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rl_cluster.cores import usable_cores
 from rl_cluster.presets import PRESETS, Preset, ignored_keys, preset_of
@@ -100,6 +100,15 @@ class Wrapper(Section):
     kwargs: dict[str, Any] = {}
 
 
+def _with_bare_names(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return given
+    return [item if isinstance(item, dict) else {"name": item} for item in given]
+
+
+Wrappers = Annotated[list[Wrapper], Field(max_length=64), BeforeValidator(_with_bare_names)]
+
+
 class WorkerRange(Section):
     min: Annotated[WorkerCount, Field(ge=1)]
     max: WorkerCount
@@ -115,12 +124,17 @@ class EvaluationSettings(Section):
     every_steps: Steps | None = None
     episodes: Count = 20
     max_steps: Auto | Steps = "auto"
+    seconds: Auto | NonNegative = "auto"
+    env: Reference | None = None
+    env_kwargs: dict[str, Any] | None = None
+    wrappers: Wrappers | None = None
+    options: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)] | None = None
 
 
 class Job(Section):
     env: Reference
     env_kwargs: dict[str, Any] = {}
-    wrappers: Annotated[list[Wrapper], Field(max_length=64)] = []
+    wrappers: Wrappers = []
     backend: Literal["auto", "plain", "native", "ale", "envpool"] = "auto"
     workdir: str = "."
     algorithm: str = "a3c"
@@ -138,6 +152,7 @@ class Job(Section):
     gpus_per_worker: Annotated[Number, Field(ge=0, le=1)] = 0
     step_timeout: Auto | Positive = "auto"
     checkpoint_seconds: Positive = 20
+    keep_every_steps: Steps | None = None
     pip: list[str] = []
     storage: str | None = None
     tune: dict[str, Any] | None = None
@@ -193,13 +208,6 @@ class Job(Section):
         preset = preset_of(algorithm, given.get("baseline"))
         settings = preset.settings | ({"backend": "plain"} if preset.by_rllib else {})
         return {key: value for key, value in settings.items() if key not in ignored} | given
-
-    @field_validator("wrappers", mode="before")
-    @classmethod
-    def _bare_names(cls, given: Any) -> Any:
-        if not isinstance(given, list | tuple):
-            return given
-        return [item if isinstance(item, dict) else {"name": item} for item in given]
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -297,6 +305,17 @@ class Job(Section):
             return self.workers.min, self.workers.max
         count = self.workers or self.interleave or 1
         return count, count
+
+    def for_evaluation(self) -> "Job":
+        """This job with the environment that its policy is tested on."""
+        own = self.evaluation
+        changes = {
+            "env": own.env or self.env,
+            "env_kwargs": self.env_kwargs | (own.env_kwargs or {}),
+            "wrappers": self.wrappers if own.wrappers is None else own.wrappers,
+        }
+        # Only a single environment takes options at a reset.
+        return self.model_copy(update=changes | ({"backend": "plain"} if own.options else {}))
 
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""

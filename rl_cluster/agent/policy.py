@@ -25,7 +25,9 @@ class Policy:
         statistics: Statistics,
         exploration: Exploration | None = None,
         seed: int | None = None,
+        greedy: bool = True,
     ) -> None:
+        self.greedy = greedy  # How `act` chooses, unless it is told.
         self.network, self.statistics, self.exploration = network, statistics, exploration
         self.observation_space = network.architecture.observation_space
         self.action_space = network.architecture.action_space
@@ -41,7 +43,7 @@ class Policy:
         elif self._state is not None:
             self._state[np.asarray(ended, bool)] = 0
 
-    def act(self, observation: Any, action_mask: Any = None, *, greedy: bool = True) -> Any:
+    def act(self, observation: Any, action_mask: Any = None, *, greedy: bool | None = None) -> Any:
         """One observation gives one action. A batch, as a list or stacked, gives stacked actions."""
         features, single = self._features(observation)
         if self.network.architecture.mask_source or action_mask is not None:
@@ -49,6 +51,7 @@ class Policy:
         memory = self._memory(features)
         outputs = self.network.forward(features, memory, critic=memory is not None)
         self._state = outputs.state
+        greedy = self.greedy if greedy is None else greedy
         rows = outputs.policy.mode() if greedy else self.sample(outputs.policy)
         return self.network.actions.each(rows)[0] if single else self.network.actions.stacked(rows)
 

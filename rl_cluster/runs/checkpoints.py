@@ -16,7 +16,8 @@ from rl_cluster.runs.files import as_json, write_durably
 from rl_cluster.training.messages import Snapshot
 
 FORMAT = 1
-KEPT = {"latest": 3, "best": 1}
+# How many of each kind stay. A `contender` awaits the final evaluation, and a `kept` one is never removed.
+RETAINED = {"latest": 3, "best": 1, "contender": 1}
 ARRAYS, RECORD = "state.safetensors", "state.json"
 
 
@@ -41,7 +42,19 @@ def has_checkpoint(run: Path, kind: str = "latest") -> bool:
     return bool(_saved(run, kind))
 
 
-def save_checkpoint(run: Path, kind: str, architecture: Architecture, snapshot: Snapshot) -> None:
+def kept_steps(run: Path) -> list[int]:
+    """The multiples of `keep_every_steps` at which a checkpoint was kept."""
+    return sorted(map(_serial, _saved(run, "kept")))
+
+
+def remove_checkpoints(run: Path, kind: str) -> None:
+    for path in _saved(run, kind):
+        shutil.rmtree(path)
+
+
+def save_checkpoint(
+    run: Path, kind: str, architecture: Architecture, snapshot: Snapshot, serial: int | None = None
+) -> None:
     arrays = {"weights": snapshot.weights} | {f"rule/{name}": array for name, array in snapshot.rule.items()}
     for name, moments in snapshot.statistics.items():
         arrays |= {
@@ -50,22 +63,23 @@ def save_checkpoint(run: Path, kind: str, architecture: Architecture, snapshot: 
     content = safetensors.numpy.save(arrays)
     header = {"format": FORMAT, "crc32": zlib.crc32(content), "architecture": architecture.to_json()}
     earlier, partial = _saved(run, kind), run / "checkpoints" / ".partial"
+    serial = serial or (_serial(earlier[0]) + 1 if earlier else 0)
     try:
         partial.mkdir(parents=True, exist_ok=True)
         write_durably(partial / ARRAYS, content)
         write_durably(partial / RECORD, as_json(header | snapshot.record).encode())
-        partial.rename(partial.with_name(f"{kind}-{_serial(earlier[0]) + 1 if earlier else 0:06d}"))
+        partial.rename(partial.with_name(f"{kind}-{serial:06d}"))
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    for old in earlier[KEPT[kind] - 1 :]:
+    for old in earlier[RETAINED[kind] - 1 :] if kind in RETAINED else []:
         shutil.rmtree(old)
 
 
-def load_checkpoint(run: Path, kind: str = "latest") -> Checkpoint:
-    """The newest one that is whole."""
+def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) -> Checkpoint:
+    """The newest one that is whole, or the one with that serial number."""
     saved = _saved(run, kind)
     skipped: list[str] = []
-    for path in saved:
+    for path in [path for path in saved if serial in (None, _serial(path))]:
         try:
             return Checkpoint(path, *_read(path), skipped)
         except JobError:
@@ -73,11 +87,9 @@ def load_checkpoint(run: Path, kind: str = "latest") -> Checkpoint:
         except (OSError, ValueError, LookupError, TypeError) as error:
             skipped.append(f"{path} is damaged ({error})")
     if saved != _saved(run, kind):  # A live run has replaced them meanwhile.
-        return load_checkpoint(run, kind)
+        return load_checkpoint(run, kind, serial)
     if skipped:
         raise JobError(f"no checkpoint can be read: {'; '.join(skipped)}")
-    if kind == "best" and has_checkpoint(run):
-        raise JobError(f"{run} has no best checkpoint: no episode has ended yet")
     raise JobError(f"{run} is not a run folder: it has no checkpoint")
 
 

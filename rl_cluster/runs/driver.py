@@ -119,6 +119,7 @@ class Driver:
             done = final or status.stop_reason
             if every and (done or status.reports[-1]["steps"] // every > self._evaluated_at // every):
                 self._evaluate(status)
+        self.team.incidents += status.incidents
         while self.team.incidents:
             incident = self.team.incidents.pop(0)
             if (counter := f"{incident['kind']}s") in self.history:

@@ -19,7 +19,8 @@ from rl_cluster.envs.observations import MASK, VECTOR
 from rl_cluster.envs.spaces import Leaf, describe
 from rl_cluster.errors import JobError, RunFailed, import_extra
 from rl_cluster.runs.files import write_atomically
-from rl_cluster.runs.policies import open_checkpoint, policy_of
+from rl_cluster.runs.policies import open_selection, policy_of
+from rl_cluster.runs.selection import Wanted
 
 if TYPE_CHECKING:
     from rl_cluster.agent.graph import PolicyGraph
@@ -34,21 +35,23 @@ def export(
     path: str | PathLike[str],
     onnx: str | PathLike[str],
     *,
-    best: bool = False,
+    best: bool | None = None,
+    latest: bool = False,
+    checkpoint: int | None = None,
     trunk: Any = None,
     trunk_kwargs: dict[str, Any] | None = None,
 ) -> dict[str, list[str]]:
     """Writes the greedy policy to the file `onnx`. Returns a line for each of its inputs and outputs."""
     file = Path(onnx)
-    checkpoint, workdir = open_checkpoint(path, best, trunk, trunk_kwargs)
+    chosen, workdir = open_selection(path, Wanted.of(best, latest, checkpoint), trunk, trunk_kwargs)
     if file.is_dir() or not file.parent.is_dir():
         raise JobError(f"cannot write {file}: it should be a file in a folder that exists")
     runtime = import_extra("onnxruntime", "export", "onnx")
     import_extra("onnxscript", "export", "onnx")
     from rl_cluster.agent.graph import PolicyGraph
 
-    trained = policy_of(checkpoint, workdir).network
-    graph = PolicyGraph(policy_of(checkpoint, workdir, use_torch=True).network).eval()
+    trained = policy_of(chosen.checkpoint, workdir).network
+    graph = PolicyGraph(policy_of(chosen.checkpoint, workdir, use_torch=True).network).eval()
     if len(set(graph.input_names + graph.output_names)) < len(graph.input_names + graph.output_names):
         raise JobError(f"two parts of a space would share a name: {graph.input_names + graph.output_names}")
     rng = np.random.default_rng(0)

@@ -12,8 +12,9 @@ from rl_cluster.agent.network import Network
 from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.loading import working_in
 from rl_cluster.job_file import read_settings, refuse_lost_objects
-from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
+from rl_cluster.runs.checkpoints import Checkpoint
 from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.selection import Selection, Wanted, select_checkpoint
 
 
 def with_trunk(architecture: Architecture, trunk: Any, trunk_kwargs: dict[str, Any] | None) -> Architecture:
@@ -27,34 +28,40 @@ def with_trunk(architecture: Architecture, trunk: Any, trunk_kwargs: dict[str, A
     return architecture
 
 
-def policy_of(checkpoint: Checkpoint, workdir: str, seed: int | None = None, use_torch: bool = False) -> Policy:
+def policy_of(
+    checkpoint: Checkpoint, workdir: str, seed: int | None = None, use_torch: bool = False, greedy: bool = True
+) -> Policy:
     with working_in(workdir):
         network = Network(checkpoint.architecture, workdir, use_torch=use_torch)
     snapshot = checkpoint.snapshot
-    exploration = snapshot.record.get("exploration")
-    return Policy(network, snapshot.weights, snapshot.statistics, exploration and Exploration(*exploration), seed)
+    stored = snapshot.record.get("exploration")
+    return Policy(network, snapshot.weights, snapshot.statistics, stored and Exploration(*stored), seed, greedy)
 
 
 def load_policy(
     path: str | PathLike[str],
     *,
-    best: bool = False,
+    best: bool | None = None,
+    latest: bool = False,
+    checkpoint: int | None = None,
     seed: int | None = None,
     trunk: Any = None,
     trunk_kwargs: dict[str, Any] | None = None,
 ) -> Policy:
-    """The latest policy of a run, or its best. `seed` fixes sampled actions."""
-    return policy_of(*open_checkpoint(path, best, trunk, trunk_kwargs), seed)
+    """A run's best policy, acting in the way that scored best. `seed` fixes sampled actions."""
+    chosen, workdir = open_selection(path, Wanted.of(best, latest, checkpoint), trunk, trunk_kwargs)
+    return policy_of(chosen.checkpoint, workdir, seed, greedy=chosen.greedy)
 
 
-def open_checkpoint(
-    path: str | PathLike[str], best: bool, trunk: Any, trunk_kwargs: dict[str, Any] | None
-) -> tuple[Checkpoint, str]:
-    """The checkpoint, and the folder in which to look for its trunk."""
-    checkpoint = load_checkpoint(Path(path), "best" if best else "latest")
-    for problem in checkpoint.skipped:
-        warnings.warn(f"{problem}; using {checkpoint.path.name}", stacklevel=3)
-    architecture = with_trunk(checkpoint.architecture, trunk, trunk_kwargs)
+def open_selection(
+    path: str | PathLike[str], wanted: Wanted, trunk: Any, trunk_kwargs: dict[str, Any] | None
+) -> tuple[Selection, str]:
+    """The checkpoint that is wanted, and the folder in which to look for its trunk."""
+    chosen = select_checkpoint(Path(path), wanted)
+    for notice in chosen.notices:
+        warnings.warn(notice, stacklevel=3)
+    architecture = with_trunk(chosen.checkpoint.architecture, trunk, trunk_kwargs)
     # A trunk that the caller names is relative to the caller's folder.
     stored = isinstance(architecture.trunk, str) and trunk is None
-    return checkpoint._replace(architecture=architecture), read_settings(Path(path, JOB))["workdir"] if stored else "."
+    workdir = read_settings(Path(path, JOB))["workdir"] if stored else "."
+    return chosen._replace(checkpoint=chosen.checkpoint._replace(architecture=architecture)), workdir

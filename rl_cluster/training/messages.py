@@ -21,6 +21,7 @@ class Tally:
     statistics: Statistics = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    incidents: list[dict[str, str]] = field(default_factory=list)  # For the user, each with `kind` and `message`.
 
 
 @dataclass
@@ -69,3 +70,4 @@ class Status:
     pushes: dict[int, int]  # For each worker, how many its present incarnation has made.
     stop_reason: str | None
     failure: str | None
+    incidents: list[dict[str, str]] = field(default_factory=list)  # From the workers, handed over once.

@@ -50,6 +50,7 @@ class ParameterServer:
         self._best_score = tuple(start.record.get("best_score") or ())
         self._best: Snapshot | None = None
         self._notices: list[str] = []
+        self._incidents: list[dict[str, str]] = []
         self._faults: deque[int] = deque(maxlen=FAULT_LIMIT)
         self._retired: dict[int, int] = {}
         self._orders: dict[int, list[Order]] = {}
@@ -101,6 +102,7 @@ class ParameterServer:
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
         member.sequence, member.moved_at = push.sequence, monotonic()
         member.pushes += 1
+        self._incidents += push.tally.incidents
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
@@ -253,8 +255,9 @@ class ParameterServer:
             pushes={worker: member.pushes for worker, member in self.members.items()},
             stop_reason=self.stop_reason or self.progress.stop_reason(),
             failure=self.failure,
+            incidents=self._incidents,
         )
-        self.reports, self._notices, self._best = [], [], None
+        self.reports, self._notices, self._incidents, self._best = [], [], [], None
         return status
 
     def snapshot(self) -> Snapshot:

@@ -1,0 +1,73 @@
+"""Which of a run's checkpoints a user gets, and how its policy acts."""
+
+import bisect
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from rl_cluster.errors import JobError
+from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, kept_steps, load_checkpoint
+from rl_cluster.runs.folder import SUMMARY, read_summary
+
+
+class Wanted(NamedTuple):
+    # `evaluated` is the best only if evaluation chose it. Release 0.1.0 also stored a best by training returns.
+    kind: Literal["evaluated", "best", "latest", "kept"] = "evaluated"
+    steps: int | None = None
+
+    @classmethod
+    def of(cls, best: bool | None, latest: bool, checkpoint: float | None) -> Self:
+        if bool(best) + latest + (checkpoint is not None) > 1:
+            raise JobError("best, latest and checkpoint each name a checkpoint, so give only one of them")
+        if checkpoint is not None:
+            if not isinstance(checkpoint, int | float) or not 0 <= checkpoint <= 1e15:
+                raise JobError(f"checkpoint should be a number of steps; got {checkpoint!r}")
+            return cls("kept", int(checkpoint))
+        return cls("best" if best else "latest" if latest or best is not None else "evaluated")
+
+
+class Selection(NamedTuple):
+    checkpoint: Checkpoint
+    greedy: bool  # False where sampled actions scored best.
+    notices: list[str]  # Why this is not, or may not be, the policy that was wanted.
+
+
+def final_evaluation_is_due(run: Path) -> bool:
+    return (run / SUMMARY).is_file() and read_summary(run).get("final_evaluation") == "due"
+
+
+def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
+    notices: list[str] = []
+    best = None
+    if has_checkpoint(run, "best"):
+        try:
+            best = load_checkpoint(run, "best")
+        except JobError as error:
+            if wanted.kind == "best":
+                raise
+            notices += [str(error)] * (wanted.kind == "evaluated")
+    if wanted.steps is not None:
+        chosen = _kept(run, wanted.steps)
+    elif wanted.kind == "latest":
+        chosen = load_checkpoint(run)
+    elif best and (wanted.kind == "best" or best.snapshot.record["best_by"] == "evaluation"):
+        chosen = best
+        if final_evaluation_is_due(run):
+            notices.append(f"this is the best policy so far: the last weights of {run} have not been evaluated yet")
+    else:
+        chosen = load_checkpoint(run)
+        notices.append(f"{run} has no best policy that was earned by evaluation, so this is its latest")
+    notices += [f"{problem}; using {chosen.path.name}" for problem in chosen.skipped]
+    return Selection(chosen, not best or best.snapshot.record.get("actions") != "sampled", notices)
+
+
+def _kept(run: Path, steps: int) -> Checkpoint:
+    """By its multiple of `keep_every_steps`, or by its own count, which is a little more."""
+    kept = kept_steps(run)
+    if place := bisect.bisect_right(kept, steps):
+        checkpoint = load_checkpoint(run, "kept", kept[place - 1])
+        if steps in (kept[place - 1], checkpoint.snapshot.record["steps"]):
+            return checkpoint
+    load_checkpoint(run)  # A folder that is no run has a plainer error.
+    nearest = ", ".join(map(str, kept[max(0, place - 5) : place + 5]))
+    advice = f"the nearest are at {nearest}" if kept else "a run keeps them only with keep_every_steps"
+    raise JobError(f"{run} has no checkpoint that was kept at {steps} steps; {advice}")
