@@ -5,12 +5,21 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from rl_cluster.secrecy import redacted
 
-class JobError(ValueError):
+
+class _Redacted(Exception):
+    """Its message is printed, logged and stored, and often quotes the user's code, so it holds no secret."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redacted(item) if isinstance(item, str) else item for item in arguments))
+
+
+class JobError(_Redacted, ValueError):
     """The job or the call is wrong. The command exits with 2."""
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_Redacted, RuntimeError):
     """The run could not go on. The command exits with 1."""
 
 
@@ -39,7 +48,7 @@ def user_traceback(error: BaseException) -> str:
     theirs = report.stack[ours[-1] + 1 :] if ours else []
     if theirs:
         report.stack[:] = [frame for frame in theirs if not frame.filename.startswith("<frozen")]
-    return "".join(report.format()).rstrip()
+    return redacted("".join(report.format()).rstrip())
 
 
 def missing_extra(purpose: str, extra: str) -> JobError:

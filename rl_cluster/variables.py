@@ -1,0 +1,71 @@
+"""`${NAME}` in a job's text. A job always holds it as it was written, and it is expanded where it is used."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rl_cluster.errors import JobError
+from rl_cluster.secrecy import redacted, remember, shown
+
+__all__ = ["as_first_written", "escaped", "expanded", "redacted", "shown", "substituted", "value_of", "variables_in"]
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+# One more dollar sign before it makes it text. The look-behind keeps a long row of them from taking quadratic time.
+_VARIABLE = re.compile(rf"(?<!\$)(\$*)\$\{{({NAME})\}}")
+
+
+def _with_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """Plain containers anew, with `change(text, key)` for each text that may name a variable."""
+    if type(value) is str:
+        return change(value, key) if "${" in value else value
+    if type(value) not in (dict, list, tuple):
+        return value
+    prefix = f"{key}." if key else ""
+    if type(value) is dict:
+        return {name: _with_text(item, change, f"{prefix}{name}") for name, item in value.items()}
+    return type(value)(
+        item if type(item) in (int, float) else _with_text(item, change, f"{prefix}{index}")
+        for index, item in enumerate(value)
+    )
+
+
+def substituted(value: Any, look_up: Callable[[str, str], str], key: str = "") -> Any:
+    """`value` with `look_up(name, key)` for each `${NAME}`, and `${NAME}` for each `$${NAME}`."""
+
+    def change(text: str, key: str) -> str:
+        return _VARIABLE.sub(lambda match: match[0][1:] if match[1] else look_up(match[2], key), text)
+
+    return _with_text(value, change, key)
+
+
+def value_of(name: str, key: str, secret: bool = True) -> str:
+    """The variable that the job's `key` names."""
+    if name not in os.environ:
+        advice = "" if key == "env_vars" else f", or write $${{{name}}} if you mean the text itself"
+        raise JobError(f"{key or 'the job'} needs the environment variable {name}, which is not set; set it{advice}")
+    if secret:
+        remember(os.environ[name], f"${{{name}}}")
+    return os.environ[name]
+
+
+def expanded(value: Any, key: str = "") -> Any:
+    """`value` with its variables read from the environment. `key` is its place in the job, for an error."""
+    return substituted(value, value_of, key)
+
+
+def variables_in(value: Any) -> dict[str, str]:
+    """The names that `value` uses, each with the first key that uses it."""
+    found: dict[str, str] = {}
+    substituted(value, found.setdefault)
+    return found
+
+
+def escaped(value: Any) -> Any:
+    """What expands to `value`."""
+    return _with_text(value, lambda text, key: _VARIABLE.sub(r"$\g<0>", text))
+
+
+def as_first_written(value: Any) -> Any:
+    """For digests: escaped text as release 0.1.0 held it, and each variable in a form that no such text has."""
+    return substituted(value, lambda name, key: f"\0{name}\0")
