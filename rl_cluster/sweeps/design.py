@@ -1,6 +1,5 @@
 """A job's `tune` section, checked: which jobs it stands for. docs/tuning.md explains each key."""
 
-import hashlib
 import json
 import math
 from itertools import product
@@ -13,16 +12,12 @@ from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps
 from rl_cluster.job_file import PYTHON_OBJECT, explain, make_job, plain, with_overrides
 from rl_cluster.presets import METHOD_KEYS
 from rl_cluster.runs.preparation import FIXED_KEYS
+from rl_cluster.sweeps.defaults import Defaults, filled
+from rl_cluster.sweeps.identity import ENVIRONMENT, environment_of, evaluation_environment_of, point_identity
 
 MAX_TRIALS = 10_000
 MAX_ROUNDS = 1000
-DEFAULT_SAMPLES = 16
 REDUCTION = 3  # ASHA keeps a third, for three times the steps.
-# These leave what a trial has learned so far as it is, so they can change when a sweep goes on.
-ADJUSTABLE = {"tune", "stop", "evaluation", "workdir", "storage", "pip", "checkpoint_seconds", "step_timeout"}
-ADJUSTABLE |= {"cpus_per_worker", "gpus_per_worker"}
-# Returns compare only between jobs that agree on these.
-ENVIRONMENT = ("env", "env_kwargs", "wrappers", "backend")
 Values = dict[str, Any]
 Choices = Annotated[list[Any], Field(min_length=1)]
 
@@ -64,13 +59,15 @@ class Range(Section):
 
 
 class Tune(Section):
+    """Its defaults are the sweep's own, which begin as `TUNE_DEFAULTS`."""
+
     space: dict[str, Choices | Range] = Field(default_factory=dict)
-    seeds: Annotated[Count, Field(le=1000)] = 3
-    samples: Count | None = None
-    search: Literal["random", "optuna"] = "random"
-    scheduler: Literal["none", "asha", "pbt"] = "none"
+    seeds: Annotated[Count, Field(le=1000)]
+    samples: Count
+    search: Literal["random", "optuna"]
+    scheduler: Literal["none", "asha", "pbt"]
     check_steps: Steps | None = None
-    rank_by: Literal["return", "steps", "seconds"] = "return"
+    rank_by: Literal["return", "steps", "seconds"]
     concurrent: Count | None = None
 
 
@@ -83,7 +80,7 @@ class Point(NamedTuple):
 
     values: Values
     identity: str  # The same for any two spellings of the same job and ranges.
-    environment: str
+    environment: str | None  # Where it is scored; None if that depends on the values that are drawn.
     jobs: list[Job]  # At the ends of the ranges.
 
 
@@ -97,60 +94,60 @@ def label(values: Values, digits: int | None = None) -> str:
     return ", ".join(f"{key}={text(value, digits)}" for key, value in values.items())
 
 
-def environment_of(settings: dict[str, Any]) -> str:
-    scored_per_step = settings.get("objective", "start-value") != "start-value"
-    # The other back ends only step the same environment faster.
-    preprocessing = settings.get("backend") if str(settings["env"]).startswith("ALE/") else None
-    return _digest([[settings.get(key) for key in ENVIRONMENT[:-1]], preprocessing, scored_per_step])
-
-
-def _digest(value: Any) -> str:
-    def ordered(item: Any) -> Any:
-        return sorted((str(key), ordered(part)) for key, part in item.items()) if isinstance(item, dict) else item
-
-    return hashlib.sha256(repr([ordered(part) for part in value]).encode()).hexdigest()[:16]
+def checked_tune(given: Any, defaults: Defaults) -> Tune:
+    if given is None:
+        raise JobError("the job has no tune section; add one, such as: 'tune.space.learning_rate=[1e-3, 3e-3]'")
+    if isinstance(given, dict):
+        given = filled(given, defaults.table["tune"])
+        if isinstance(given.get("space"), dict):
+            given["space"] = {key: axis for key, axis in given["space"].items() if axis is not None}
+    try:
+        return _Settings.model_validate({"tune": given}).tune
+    except ValidationError as error:
+        raise JobError(explain(error, {"tune": given})) from None
 
 
 class Design:
     """Checks every point of the grid and the ends of every range, short of making their environments."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings, given = settings, settings.get("tune")
-        if given is None:
-            raise JobError("the job has no tune section; add one, such as: 'tune.space.learning_rate=[1e-3, 3e-3]'")
-        if isinstance(given, dict) and isinstance(given.get("space"), dict):
-            given = given | {"space": {key: axis for key, axis in given["space"].items() if axis is not None}}
-        try:
-            self.tune = tune = _Settings.model_validate({"tune": given}).tune
-        except ValidationError as error:
-            raise JobError(explain(error, {"tune": given})) from None
+    def __init__(self, settings: dict[str, Any], defaults: Defaults | None = None) -> None:
+        self.settings, self.defaults = settings, defaults or Defaults()
+        self.tune = tune = checked_tune(settings.get("tune"), self.defaults)
         self.grid = {key: plain(axis) for key, axis in tune.space.items() if isinstance(axis, list)}
         self.ranges = {key: axis for key, axis in tune.space.items() if isinstance(axis, Range)}
-        self.samples = (tune.samples or DEFAULT_SAMPLES) if self.ranges else 1
+        self.samples = tune.samples if self.ranges else 1
         self._check_space()
         points = [self._point(dict(zip(self.grid, row, strict=True))) for row in product(*self.grid.values())]
         self.points = list({point.identity: point for point in points}.values())
         self.jobs = [job for point in self.points for job in point.jobs]
         ends = {key: axis.at(0) for key, axis in self.ranges.items()}
         # The sweep as one job, for what goes to a cluster or to storage.
-        self.whole = make_job(with_overrides(settings, self.points[0].values | ends))
+        self.whole = make_job(self.defaults.applied(with_overrides(settings, self.points[0].values | ends)))
         self.seeds = range(self.jobs[0].seed, self.jobs[0].seed + tune.seeds)
         self.budget = self.jobs[0].stop.steps or 0
         self.check_steps = tune.check_steps or math.ceil(self.budget / (10 if tune.scheduler == "pbt" else 9))
         self._check_jobs()
+        pairs = {(self.environment_of(job), environment_of(plain(job))) for job in self.jobs}
+        self.rivals_train_alike = len(pairs) == len(dict(pairs))
+
+    @property
+    def _adaptive(self) -> str:
+        """What draws new values by comparing the scores of earlier ones, if anything does."""
+        tune = self.tune
+        return "search: optuna" if tune.search == "optuna" else "scheduler: pbt" if tune.scheduler == "pbt" else ""
 
     def _check_space(self) -> None:
         tune, points = self.tune, math.prod(map(len, self.grid.values()))
         trials = points * self.samples * tune.seeds
         corners = points * math.prod(len(axis.choice or [0]) for axis in self.ranges.values())
-        adaptive = "search: optuna" if tune.search == "optuna" else "scheduler: pbt" if tune.scheduler == "pbt" else ""
+        adaptive = self._adaptive
         faults: dict[str, Any] = {
             f"that makes {trials:,} trials ({points * self.samples:,} configurations × {tune.seeds} seeds), "
             f"and the most is {MAX_TRIALS:,}": trials > MAX_TRIALS,
             f"its lists and choices make {corners:,} combinations, and the most is {MAX_TRIALS:,}": corners
             > MAX_TRIALS,
             f"{adaptive or 'samples'} needs a range in the space, such as gamma: {{uniform: [0.9, 0.999]}}": (
-                (adaptive or tune.samples) and not self.ranges
+                (adaptive or self.settings["tune"].get("samples")) and not self.ranges
             ),
             "scheduler: pbt is a search of its own, so it cannot use optuna": (
                 tune.search == "optuna" and tune.scheduler == "pbt"
@@ -162,7 +159,7 @@ class Design:
             root, listed = key.partition(".")[0], plain(getattr(axis, "choice", axis))
             faults |= {
                 f"{key} cannot be an axis{': set tune.seeds' * (key == 'seed')}": (
-                    root in ("seed", "tune", "workdir", "storage", "pip")
+                    root in ("seed", "tune", "workdir", "storage", "pip", "env_vars", "include")
                 ),
                 f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT in repr(listed),
                 f"the values of {key} must be finite; for no limit, use a large number": not _is_finite(listed),
@@ -172,9 +169,6 @@ class Design:
                 f"a scheduler gives every trial the same budget, so {key} cannot be an axis": (
                     root == "stop" and tune.scheduler != "none"
                 ),
-                f"{adaptive} would compare the returns of different environments; make {key} a list": (
-                    adaptive and key in self.ranges and root in (*ENVIRONMENT, "objective")
-                ),
                 f"scheduler: pbt cannot change {key} in a live run; make it a list": (
                     tune.scheduler == "pbt" and key in self.ranges and not _is_live(key)
                 ),
@@ -183,6 +177,12 @@ class Design:
 
     def _check_jobs(self) -> None:
         tune = self.tune
+        if self._adaptive and not all(point.environment for point in self.points):
+            keys = [key for key in self.ranges if key.partition(".")[0] in (*ENVIRONMENT, "objective", "evaluation")]
+            raise JobError(
+                f"tune: {self._adaptive} would compare the returns of different environments; "
+                f"make {' or '.join(keys)} a list"
+            )
         for job in self.jobs:
             stop = job.stop
             _refuse(
@@ -211,20 +211,21 @@ class Design:
             for row in product(*(axis.choice or [axis.at(end)] for axis in self.ranges.values()))
         ]
         jobs = [self.job(values | corner) for corner in corners]
-        settings = plain(jobs[0])
-        kept = {key: value for key, value in settings.items() if key not in (*ADJUSTABLE, "init_from")}
-        if jobs[0].schedule == "linear":  # Its step sizes follow from its budget.
-            kept["stop"] = settings["stop"]
-        swept = {key: value for key, value in values.items() if key.partition(".")[0] in (*ADJUSTABLE, "init_from")}
         ranges = {key: axis.model_dump(exclude_none=True) for key, axis in self.ranges.items()}
-        identity = _digest([with_overrides(kept, ranges), swept])
-        return Point(values, identity, environment_of(settings), jobs)
+        environment, *others = set(map(self.environment_of, jobs))
+        return Point(
+            values, point_identity(jobs[0], values, ranges, self.defaults), None if others else environment, jobs
+        )
+
+    def environment_of(self, job: Job) -> str:
+        """Jobs are ranked together if this is the same. A target is met in training, so there that counts too."""
+        return evaluation_environment_of(job) + ("" if self.tune.rank_by == "return" else environment_of(plain(job)))
 
     def job(self, values: Values, seed: int | None = None) -> Job:
         """One trial's job. It is made from the keys as given, so each algorithm brings its own defaults."""
         own = {"tune": None, "storage": None} | ({} if seed is None else {"seed": seed})
         try:
-            return make_job(with_overrides(self.settings, values | own))
+            return make_job(self.defaults.applied(with_overrides(self.settings, values | own)))
         except JobError as error:
             raise JobError(f"with {label(values)}: {error}" if values else str(error)) from None
 

@@ -11,11 +11,14 @@ from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, w
 from rl_cluster.runs.files import as_json, read_json, write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
-from rl_cluster.sweeps.design import ADJUSTABLE, DEFAULT_SAMPLES, Design, Tune, Values, environment_of
+from rl_cluster.sweeps.defaults import Defaults, differences
+from rl_cluster.sweeps.design import Design, Values, checked_tune
+from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
+from rl_cluster.sweeps.identity import ADJUSTABLE, goal_of
 
 FORMAT = 1
 INDEX, SCORES = "sweep.json", "scores.json"
-Outcome = dict[str, Any]  # steps, seconds, return_mean, stop_reason and score; or error.
+Outcome = dict[str, Any]  # steps, seconds, return_mean, stop_reason, score and actions; or error.
 
 
 @dataclass(eq=False)
@@ -43,48 +46,60 @@ def is_sweep(path: Path) -> bool:
     return (path / INDEX).is_file()
 
 
-def read_index(path: Path) -> list[Configuration]:
+def is_from_first_release(outcome: Outcome) -> bool:
+    """Release 0.1.0 scored the latest weights with greedy actions. Only it stored a goal in full, not as a digest."""
+    return isinstance(outcome["goal"], dict)
+
+
+def read_index(path: Path) -> tuple[list[Configuration], Defaults]:
     index = read_json(path / INDEX)
     if (found := index.get("format")) != FORMAT:
         raise JobError(f"{path} has sweep format {found}, and this rl_cluster reads format {FORMAT}; upgrade it")
-    return [Configuration(**entry) for entry in index["configurations"]]
+    return [Configuration(**entry) for entry in index["configurations"]], Defaults(
+        index.get("defaults", FIRST_DEFAULTS)
+    )
 
 
 def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -> Design:
     """The design of a new sweep, or of the one at `path` if `settings` only add to it."""
     settings = with_overrides(settings, overrides)
-    design = Design(settings)
+    configurations, defaults = read_index(path) if path and is_sweep(path) else ([], Defaults())
+    design = Design(settings, defaults)
     given_here = with_overrides({}, overrides).get("tune", {}).get("space") or {}
     for key in overrides.keys() & design.tune.space.keys() - given_here.keys():
         raise JobError(f"{key} is an axis, so that value would be ignored; set tune.space.{key}=[...] or null")
     if not (path and is_sweep(path)):
         return design
-    reviewed = any(configuration.reviewed for configuration in read_index(path))
+    reviewed = any(configuration.reviewed for configuration in configurations)
     stored = read_settings(path / JOB)
     # Defaults that follow the machine or the budget stay as the sweep began.
     pinned = {"workers": stored.get("workers")} if settings.get("workers") is None else {}
-    if design.tune.scheduler == stored["tune"].get("scheduler") and not design.tune.check_steps:
+    if design.tune.scheduler == checked_tune(stored["tune"], defaults).scheduler and not design.tune.check_steps:
         pinned["tune.check_steps"] = stored["tune"].get("check_steps")
-    design = Design(with_overrides(settings, pinned))
-    before, after = stored, plain(design.settings)
+    design = Design(with_overrides(settings, pinned), defaults)
+    # Writing a default out changes nothing.
+    before, after = (differences(each, defaults.of(each)) for each in (stored, plain(design.settings)))
     for key in (before.keys() | after.keys()) - {*ADJUSTABLE, *design.tune.space}:
         if before.get(key) not in (after.get(key), PYTHON_OBJECT):
             raise JobError(f"{key} cannot change in the sweep in {path}; make it an axis, or use another folder")
     if change := _unfair_change(stored, design, reviewed):
         raise JobError(f"{change} in the sweep in {path}: its trials would not compare fairly; use another folder")
-    _refuse_lower_limits(path, Stop.model_validate(stored.get("stop") or {}), design)
+    _refuse_lower_limits(path, stored, design)
     return design
 
 
 def _unfair_change(stored: dict[str, Any], design: Design, reviewed: bool) -> str | None:
     """A scheduler's earlier comparisons stand, so later ones must be made in the same way."""
-    was, now = Tune.model_validate(stored["tune"] | {"space": None}), design.tune
+    was, now = checked_tune(stored["tune"], design.defaults), design.tune
     if was.scheduler != now.scheduler and (was.scheduler, now.scheduler) != ("asha", "none"):
         return f"tune.scheduler cannot change from {was.scheduler} to {now.scheduler}"
     if now.scheduler == "none":
         return None
     stops, evaluations = (
-        [section.model_validate(settings.get(key) or {}).model_dump() for settings in (stored, design.settings)]
+        [
+            plain(section.model_validate(design.defaults.applied(each).get(key, {})).model_dump())
+            for each in (stored, design.settings)
+        ]
         for key, section in (("stop", Stop), ("evaluation", EvaluationSettings))
     )
     changes = {
@@ -92,17 +107,15 @@ def _unfair_change(stored: dict[str, Any], design: Design, reviewed: bool) -> st
         "evaluation cannot change": evaluations[0] != evaluations[1],
         "stop can change only in its steps": stops[0] | {"steps": 0} != stops[1] | {"steps": 0},
         "tune.seeds cannot grow": reviewed and now.seeds > was.seeds,
-        "tune.samples cannot grow": reviewed and design.samples > (was.samples or DEFAULT_SAMPLES),
+        "tune.samples cannot grow": reviewed and design.samples > was.samples,
     }
     return next((f"under {now.scheduler}, {change}" for change, found in changes.items() if found), None)
 
 
-def _refuse_lower_limits(path: Path, before: Stop, design: Design) -> None:
+def _refuse_lower_limits(path: Path, stored: dict[str, Any], design: Design) -> None:
     """A trial that has gone past a new limit could not be compared with those that stop at it."""
-    after = Stop.model_validate(design.settings.get("stop") or {})
-    was, now = (
-        stop.model_dump(by_alias=True, exclude_none=True, exclude={"info"}) | stop.info for stop in (before, after)
-    )
+    stops = (Stop.model_validate(design.defaults.applied(each)["stop"]) for each in (stored, design.settings))
+    was, now = (stop.model_dump(by_alias=True, exclude_none=True, exclude={"info"}) | stop.info for stop in stops)
     for key in (key for key in now if now[key] < was.get(key, math.inf)):
         for file in path.glob(f"*-seed*/{SUMMARY}"):
             if key not in ("steps", "seconds") or read_json(file)[key] > now[key]:
@@ -114,7 +127,7 @@ class Sweep:
 
     def __init__(self, design: Design, path: Path | None) -> None:
         """A new sweep is given its `path` later, once nothing can refuse it."""
-        self.design, self._index = design, read_index(path) if path else []
+        self.design, self._index = design, read_index(path)[0] if path else []
         if path:
             self.path = path
         self._points = {point.identity: point for point in design.points}
@@ -129,19 +142,23 @@ class Sweep:
             self._load(configuration)
 
     def _load(self, configuration: Configuration) -> None:
-        """Failures are forgotten, and so tried again; so is a final score from another budget."""
-        goal = self._goal(configuration)
+        """Failures are forgotten, and so tried again; so is a final score from another budget or evaluation."""
+        settings = plain(self.job(configuration))
+        defaults = self.design.defaults.of(settings)
+        goal = goal_of(settings, defaults)
+
+        def still_final(outcome: Outcome) -> bool:
+            if is_from_first_release(outcome):
+                return goal_of(outcome["goal"], defaults) == goal
+            return outcome["goal"] == goal and outcome["score"] is not None  # Its evaluation may have failed.
+
         for leg in self.legs(configuration, None):
             file = self.path / leg.trial / SCORES
-            outcomes = {
-                key: item for key, item in (read_json(file) if file.exists() else {}).items() if "error" not in item
-            }
             self._outcomes[leg.trial] = {
-                key: item for key, item in outcomes.items() if key != "final" or item["goal"] == goal
+                key: item
+                for key, item in (read_json(file) if file.exists() else {}).items()
+                if "error" not in item and (key != "final" or still_final(item))
             }
-
-    def _goal(self, configuration: Configuration) -> dict[str, Any]:
-        return self.job(configuration).model_dump(include={"stop", "evaluation"}, by_alias=True, exclude_none=True)
 
     @property
     def configurations(self) -> list[Configuration]:
@@ -149,9 +166,8 @@ class Sweep:
 
     def by_environment(self) -> list[list[Configuration]]:
         groups: dict[str, list[Configuration]] = {}
-        drawn = any(key.startswith(("env", "wrappers", "backend", "objective")) for key in self.design.ranges)
         for item in self.configurations:
-            environment = environment_of(plain(self.job(item))) if drawn else self._points[item.point].environment
+            environment = self._points[item.point].environment or self.design.environment_of(self.job(item))
             groups.setdefault(environment, []).append(item)
         return list(groups.values())
 
@@ -185,12 +201,16 @@ class Sweep:
 
     def record(self, leg: Leg, outcome: Outcome) -> None:
         outcomes = self._outcomes.setdefault(leg.trial, {})
-        outcomes[str(leg.milestone or "final")] = outcome | {"goal": self._goal(leg.configuration)}
+        settings = plain(self.job(leg.configuration))
+        outcomes[str(leg.milestone or "final")] = outcome | {
+            "goal": goal_of(settings, self.design.defaults.of(settings))
+        }
         (self.path / leg.trial).mkdir(exist_ok=True)
         write_atomically(self.path / leg.trial / SCORES, as_json(outcomes, indent=2))
 
     def save_index(self) -> None:
-        write_atomically(self.path / INDEX, as_json({"format": FORMAT, "configurations": list(map(vars, self._index))}))
+        index = {"format": FORMAT, "configurations": list(map(vars, self._index))}
+        write_atomically(self.path / INDEX, as_json(index | {"defaults": self.design.defaults.table}))
 
     def save_job(self) -> None:
         design, job = self.design, self.design.jobs[0]

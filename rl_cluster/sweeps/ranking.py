@@ -11,10 +11,12 @@ from rl_cluster.maths.statistics import bootstrap_interval, clearly_above, inter
 from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.sweeps.design import Design, label, text
-from rl_cluster.sweeps.folder import Configuration, Outcome, Sweep
+from rl_cluster.sweeps.folder import Configuration, Outcome, Sweep, is_from_first_release
 
 RANKING, BEST = "ranking.csv", "best.yaml"
 TIED = "cannot be told from the best"
+NO_SCORE = "no episode ended, or evaluation failed"
+LATEST_WEIGHTS = "scored on the latest weights with greedy actions"
 COLUMNS = ("score", "low", "high", "seeds", "mean_steps", "mean_seconds", "status", "environment", "configuration")
 Row = dict[str, Any]
 
@@ -40,9 +42,15 @@ def standing(design: Design, outcomes: list[Outcome]) -> tuple[float, ...]:
     """Sorts worst first. Many policies reach a task's ceiling, so the return in training breaks ties."""
     if any(outcome.get("score") is None for outcome in outcomes):  # A trimmed mean would hide that seed.
         return (-math.inf,)
-    merits, *others = _merits(design, outcomes), _numbers(outcomes, "score"), _numbers(outcomes, "return_mean")
+    merits, others = _merits(design, outcomes), [_numbers(outcomes, "score")]
+    if design.rivals_train_alike:  # Otherwise the most generous shaping would win every tie.
+        others.append(_numbers(outcomes, "return_mean"))
     first, *rest = (float(interquartile_mean(values)) for values in (merits, *others))
     return first, sum(map(math.isfinite, merits)), *rest
+
+
+def _remark(row: Row, remark: str) -> None:
+    row["status"] = "; ".join(filter(None, (row["status"], remark)))
 
 
 def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...], list[float], Row]:
@@ -56,7 +64,7 @@ def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...],
     if failed := [outcome["error"] for outcome in outcomes if "error" in outcome]:
         row["status"] = f"{len(failed)} of {len(legs)} seeds failed: {failed[0].splitlines()[-1]:.200}"
     elif any(outcome["score"] is None for outcome in outcomes):
-        row["status"] = "no episode ended"
+        row["status"] = NO_SCORE
     elif outcomes:
         ends = [float(interquartile_mean(merits)), *bootstrap_interval(merits)]
         if design.tune.rank_by != "return":
@@ -65,6 +73,8 @@ def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...],
         row |= {f"mean_{key}": fmean(outcome[key] for outcome in outcomes) for key in ("steps", "seconds")}
         missed = f"{merits.count(-math.inf)} of {len(legs)} seeds missed the target" * (-math.inf in merits)
         row["status"] = f"scored at {milestone:,} steps" if milestone else missed
+        if earlier := sum(map(is_from_first_release, outcomes)):
+            _remark(row, f"{earlier} of {len(legs)} seeds " * (earlier < len(legs)) + LATEST_WEIGHTS)
         return (milestone or math.inf, *standing(design, outcomes)), merits, row
     return (0,), merits, row
 
@@ -78,7 +88,7 @@ def rank(sweep: Sweep) -> list[Row]:
             row["environment"] = environment
             if key[0] == math.inf:
                 row["rank"], row["tied"] = place, place > 1 and not clearly_above(entries[0][1], merits)
-                row["status"] = "; ".join(filter(None, (row["status"], TIED * row["tied"])))
+                _remark(row, TIED * row["tied"])
             rows.append(row)
     return sorted(rows, key=lambda row: row["rank"] is None)
 
@@ -104,6 +114,11 @@ def verdicts(rows: list[Row], scheduler: str = "none") -> list[str]:
         elif others:
             line += " It is clearly ahead of the other finishers."
         lines.append(line)
+    if any(LATEST_WEIGHTS in row["status"] for row in rows):
+        lines.append(
+            f"Trials of release 0.1.0 were {LATEST_WEIGHTS}. Later trials are scored on their best policy, "
+            "which can favour them."
+        )
     return ["Returns from different environments are not ranked against each other."] * several + lines
 
 

@@ -19,8 +19,9 @@ from rl_cluster.job_file import read_settings
 from rl_cluster.maths.statistics import interquartile_mean
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY, read_metrics, read_summary
-from rl_cluster.sweeps.design import ADJUSTABLE, environment_of, label, text
+from rl_cluster.sweeps.design import label, text
 from rl_cluster.sweeps.folder import is_sweep, read_index
+from rl_cluster.sweeps.identity import ADJUSTABLE, environment_of
 from rl_cluster.sweeps.ranking import Row, table
 
 MOST_CURVES = 8

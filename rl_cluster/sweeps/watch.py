@@ -12,7 +12,7 @@ from rl_cluster.runs.display import number
 from rl_cluster.runs.folder import write_summary
 from rl_cluster.sweeps.design import label
 from rl_cluster.sweeps.folder import Leg, Outcome, Sweep
-from rl_cluster.sweeps.ranking import Row, rank, table, verdicts, write_ranking
+from rl_cluster.sweeps.ranking import NO_SCORE, Row, rank, table, verdicts, write_ranking
 
 RANKING_SECONDS = 2.0
 SHOWN = 10
@@ -65,7 +65,7 @@ class Watcher:
             self.say(f"{self._name(leg)} failed: {error.splitlines()[-1] if error in self._errors else error}")
             self._errors.add(error)
         elif not self._live:
-            score = "no episode ended" if outcome["score"] is None else f"evaluation {number(outcome['score'])}"
+            score = NO_SCORE if outcome["score"] is None else f"evaluation {number(outcome['score'])}"
             self.say(f"{self._name(leg)}: {outcome['steps']:,} steps, {score}")
 
     def refresh(self) -> None:

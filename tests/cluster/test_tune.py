@@ -110,7 +110,7 @@ class TestOnOneRay:
             ("1", ""),
             ("", "1 of 1 seeds failed: the trial's process died"),
             ("", "1 of 1 seeds failed: RuntimeError: the solver diverged"),
-            ("", "no episode ended"),
+            ("", "no episode ended, or evaluation failed"),
         ]
         assert [summary["status"] for summary in trials(sweep.path).values()] == ["failed"] * 2 + ["finished"] * 2
 

@@ -1,5 +1,6 @@
 """Sweeps whose trials are scored by a formula, for testing what is decided from the scores."""
 
+from rl_cluster.job_file import read_settings
 from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
 from rl_cluster.sweeps.schedule import draw_samples, due
 
@@ -7,7 +8,16 @@ BASE = {"env": "CartPole-v1", "workers": 0, "stop": {"steps": 9000}}
 
 
 def open_sweep(path, tune, **settings):
-    sweep = Sweep(design_for(BASE | settings | {"tune": tune}, {}, path), path if is_sweep(path) else None)
+    return _opened(path, BASE | settings | {"tune": tune}, {})
+
+
+def reopen_sweep(path, file="job.yaml", overrides=None):
+    """As `resume` does, or as `tune` does with another job file."""
+    return _opened(path, read_settings(path / file), overrides or {})
+
+
+def _opened(path, settings, overrides):
+    sweep = Sweep(design_for(settings, overrides, path), path if is_sweep(path) else None)
     sweep.path = path
     draw_samples(sweep)
     sweep.save_job()

@@ -44,7 +44,10 @@ def test_at_a_ceiling_the_return_in_training_decides(tmp_path):
 def test_a_failed_or_scoreless_seed_is_not_trimmed_away(tmp_path):
     rows = ranked(tmp_path, {0.1: [9, 9, 9, {"error": "boom"}], 0.2: [9, 9, 9, None], 0.3: [-5, -5, -5, -5]})
     assert order(rows) == [(1, 0.3), (None, 0.1), (None, 0.2)]
-    assert [row["status"] for row in rows[1:]] == ["1 of 4 seeds failed: boom", "no episode ended"]
+    assert [row["status"] for row in rows[1:]] == [
+        "1 of 4 seeds failed: boom",
+        "no episode ended, or evaluation failed",
+    ]
 
 
 def test_a_miss_counts_as_never_reaching_the_target(tmp_path):

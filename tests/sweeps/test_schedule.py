@@ -25,6 +25,7 @@ def gamma(values, seed):
         ({"space": {"gamma": [0.5, 0.99, 0.9]}}, {}, 2),
         ({"space": {"gamma": [0.9, 0.99], "entropy_weight": [0, 0.1]}}, {}, 4),
         ({"space": {"gamma": [0.99]}}, {"checkpoint_seconds": 5}, 0),
+        ({}, {"keep_every_steps": 1000}, 0),
         ({}, {"stop": {"steps": 20_000}}, 4),
     ],
 )

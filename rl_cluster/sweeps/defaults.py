@@ -1,0 +1,89 @@
+"""A sweep keeps the defaults that it began with, so that a trial of a later release compares with the first ones."""
+
+import json
+from typing import Any
+
+from rl_cluster.job import Job
+from rl_cluster.presets import METHOD_KEYS, PRESETS, ignored_keys, preset_of
+
+Settings = dict[str, Any]
+TUNE_DEFAULTS: Settings = {"seeds": 3, "samples": 16, "search": "random", "scheduler": "none", "rank_by": "return"}
+
+
+def differences(settings: Settings, defaults: Settings) -> Settings:
+    """The keys, at any depth, that do not hold their default."""
+    found = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
+            if inside := differences(value, defaults[key]):
+                found[key] = inside
+        elif key not in defaults or value != defaults[key]:
+            found[key] = value
+    return found
+
+
+def filled(settings: Settings, defaults: Settings) -> Settings:
+    """`settings`, with a default for each key, at any depth, that is missing or null."""
+    result = dict(settings)
+    for key, default in defaults.items():
+        if result.get(key) is None:
+            result[key] = default
+        elif isinstance(result[key], dict) and isinstance(default, dict):
+            result[key] = filled(result[key], default)
+    return result
+
+
+def defaults_of(settings: Settings, table: Settings) -> Settings:
+    """From a table of defaults, those of the method that `settings` name."""
+    name = str(settings.get("algorithm") or table["algorithm"])
+    methods = table["methods"]
+    own = methods.get(f"{name} with {settings.get('baseline')}") or methods.get(name) or table["job"]
+    return own | {"algorithm": table["algorithm"]}
+
+
+def _todays_table() -> Settings:
+    def common(job: Job) -> Settings:
+        # The default of `workers` follows the machine, so the sweep's job.yaml holds it.
+        left_out = (*METHOD_KEYS, "env", "algorithm", "workers", "workdir")
+        settings = {key: value for key, value in job.settings().items() if key not in left_out}
+        return settings | {"stop": {key: value for key, value in settings["stop"].items() if key != "steps"}}
+
+    def method(name: str, baseline: str | None = None) -> Settings:
+        job = Job.model_validate({"env": "any", "algorithm": name, "baseline": baseline})
+        return common(job) | preset_of(name, baseline).settings
+
+    bare = Job.model_validate({"env": "any"})
+    table = {
+        "algorithm": bare.algorithm,
+        "stop": {"steps": bare.stop.steps},
+        "tune": TUNE_DEFAULTS,
+        "job": common(bare),
+    }
+    methods = {name: method(name) for name in PRESETS} | {"reinforce with critic": method("reinforce", "critic")}
+    return json.loads(json.dumps(table | {"methods": methods}))  # As sweep.json will give it back.
+
+
+class Defaults:
+    def __init__(self, stored: Settings | None = None) -> None:
+        """Keys and methods that are newer than the `stored` table join it with today's defaults."""
+        self._today = _todays_table()
+        self.table = filled(stored or {}, self._today)
+
+    def of(self, settings: Settings) -> Settings:
+        return defaults_of(settings, self.table)
+
+    def applied(self, settings: Settings) -> Settings:
+        """`settings`, with every default written out that this release would choose otherwise."""
+        given = {key: value for key, value in settings.items() if value is not None}
+        given.setdefault("algorithm", self.table["algorithm"])
+        if isinstance(stop := given.get("stop", {}), dict) and not any(map(_is_limit, stop.values())):
+            given["stop"] = filled(stop, self.table["stop"])
+        changed = differences(self.of(given), defaults_of(given, self._today))
+        if isinstance(given["algorithm"], str) and given["algorithm"] in PRESETS:
+            ignored = ignored_keys(given["algorithm"], changed | given)
+            changed = {key: value for key, value in changed.items() if key not in ignored}
+        return filled(settings | given, changed)
+
+
+def _is_limit(value: Any) -> bool:
+    return any(map(_is_limit, value.values())) if isinstance(value, dict) else value is not None

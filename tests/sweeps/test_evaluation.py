@@ -1,0 +1,79 @@
+"""What a sweep makes of the environment that its trials are tested on."""
+
+import gymnasium
+import pytest
+
+import rl_cluster
+from rl_cluster.cluster.sweeping import check_environments
+from rl_cluster.sweeps.design import Design
+from rl_cluster.sweeps.ranking import rank
+from rl_cluster.sweeps.schedule import due
+from tests.sweeps.scored import BASE, open_sweep, play
+
+SHAPING = {"env_kwargs.shaping": [0, 1]}
+UNSHAPED = {"evaluation": {"env_kwargs": {"shaping": 0}}}
+DRAWN = {"uniform": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("tune", "settings", "ranks"),
+    [
+        ({"space": SHAPING}, {}, [1, 1]),
+        ({"space": SHAPING}, UNSHAPED, [1, 2]),
+        ({"space": SHAPING}, {"evaluation": {"env_kwargs": {"split": "test"}}}, [1, 1]),
+        ({"space": SHAPING, "rank_by": "steps"}, UNSHAPED | {"stop": {"return": 5}}, [1, 1]),
+        ({"space": {"wrappers": [[], ["a.py:Bonus"]]}}, {"evaluation": {"wrappers": []}}, [1, 2]),
+        ({"space": {"env_kwargs.shaping": DRAWN}, "samples": 2, "search": "optuna"}, UNSHAPED, [1, 2]),
+        ({"space": {"evaluation.env_kwargs.level": [1, 2], "gamma": [0.5, 0.6]}}, {}, [1, 2, 1, 2]),
+        ({"space": {"evaluation.env_kwargs.level": DRAWN}, "samples": 2}, {}, [1, 1]),
+        ({"space": {"evaluation.options": [[{"day": 1}], [{"day": 2}]]}}, {}, [1, 1]),
+    ],
+)
+def test_configurations_are_ranked_with_those_that_are_tested_alike(tmp_path, tune, settings, ranks):
+    play(sweep := open_sweep(tmp_path, tune, **settings), lambda values, seed: 1)
+    assert [row["rank"] for row in rank(sweep)] == ranks
+
+
+def test_a_shaped_return_in_training_breaks_no_tie(tmp_path):
+    sweep = open_sweep(tmp_path, {"space": SHAPING}, **UNSHAPED)
+    play(sweep, lambda values, seed: {"score": 1, "return_mean": 1000 * values["env_kwargs.shaping"]})
+    assert [(row["rank"], row["values"]["env_kwargs.shaping"]) for row in rank(sweep)] == [(1, 0), (2, 1)]
+
+
+def test_optuna_cannot_search_for_the_easiest_test(tmp_path):
+    with pytest.raises(rl_cluster.JobError, match=r"different environments; make evaluation\.env_kwargs\.level a list"):
+        open_sweep(tmp_path, {"space": {"evaluation.env_kwargs.level": DRAWN}, "search": "optuna"})
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        {"episodes": 3},
+        {"env_kwargs": {"size": (2, 3), "limit": float("inf")}},
+        {"env": dict},
+        {"options": [{"day": 1}]},
+    ],
+)
+def test_another_evaluation_asks_once_for_new_scores_of_the_same_trials(tmp_path, evaluation):
+    first = play(open_sweep(tmp_path, {}), lambda values, seed: 1)
+    second = play(open_sweep(tmp_path, {}, evaluation=evaluation), lambda values, seed: 2)
+    assert [leg.trial for leg in second] == [leg.trial for leg in first]
+    sweep = open_sweep(tmp_path, {}, evaluation=evaluation)
+    assert not list(due(sweep)) and rank(sweep)[0]["score"] == 2
+
+
+def test_a_failed_evaluation_is_tried_again_on_resume(tmp_path):
+    assert len(play(open_sweep(tmp_path, {}), lambda values, seed: None if seed == 2 else 1)) == 3
+    assert [leg.seed for leg in due(open_sweep(tmp_path, {}))] == [2]
+
+
+@pytest.mark.parametrize(("env", "message"), [("CartPoel-v1", "CartPoel"), ("Acrobot-v1", "observation_space")])
+def test_a_wrong_test_environment_is_refused_before_any_trial(env, message):
+    with pytest.raises(rl_cluster.JobError, match=f"(?s)evaluation.*{message}"):
+        check_environments(Design(BASE | {"tune": {"space": {"evaluation.env": ["CartPole-v1", env]}}}))
+
+
+def test_a_test_environment_that_only_the_script_has_registered_goes_to_the_trials():
+    gymnasium.register("OnlyForTests-v0", lambda: gymnasium.make("CartPole-v1"))
+    specs = check_environments(Design(BASE | {"evaluation": {"env": "OnlyForTests-v0"}, "tune": {}}))
+    assert {spec.id for spec in specs} == {"CartPole-v1", "OnlyForTests-v0"}
