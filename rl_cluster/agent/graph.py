@@ -1,4 +1,4 @@
-"""A greedy policy as one torch module, from raw observations to valid actions, for export."""
+"""A policy as one torch module, from raw observations to valid actions, for export."""
 
 from typing import Any
 
@@ -7,16 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from rl_cluster.agent.distribution import ILLEGAL
-from rl_cluster.agent.network import Network
+from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.observations import MASK, VECTOR
 from rl_cluster.envs.spaces import Leaf, leaves_of
 
+# The noise of a policy that samples, named for the ONNX operators that draw it.
+UNIFORM, NORMAL = "RandomUniform", "RandomNormal"
+# Gumbel noise is infinite at 0 and at 1, and a legal action would then lose to an illegal one.
+SMALLEST_UNIFORM = 2.0**-24
+
 
 class PolicyGraph(nn.Module):
-    """Takes tensors in the order of `input_names`, a row for each observation. The network must be under torch."""
+    """Takes tensors in the order of `input_names` and then `noise`, a row for each observation.
 
-    def __init__(self, network: Network) -> None:
+    The policy's network must be under torch.
+    """
+
+    def __init__(self, policy: Policy) -> None:
         super().__init__()
+        network, self.exploration = policy.network, policy.exploration
         self.observations, self.actions, self.tower = network.observations, network.actions, network.towers[0]
         self.trunk = self.tower.trunk  # The exporter finds weights through attributes.
         source, recurrent = network.architecture.mask_source, self.tower.state_size > 0
@@ -28,6 +37,10 @@ class PolicyGraph(nn.Module):
         seen = [self.port(leaf) for leaf in self.observations.leaves]
         self.input_names = seen + [name for name in self.masks if name not in seen] + ["state"] * recurrent
         self.output_names = [self.port(leaf, "action") for leaf, _ in self.actions.columns] + ["next_state"] * recurrent
+        self.std = np.exp(network.weights[network.spreads])
+        # The first uniform number decides whether to explore, and each logit has one of the others.
+        widths = {UNIFORM: self.actions.groups and 1 + self.actions.exists.size, NORMAL: self.actions.numbers}
+        self.noise = {name: width for name, width in widths.items() if width and not policy.greedy}
 
     @staticmethod
     def port(leaf: Leaf, root: str = "observation") -> str:
@@ -35,13 +48,16 @@ class PolicyGraph(nn.Module):
         return ".".join([root, *map(str, leaf.path)])
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self.input_names, tensors, strict=True))
+        inputs = dict(zip([*self.input_names, *self.noise], tensors, strict=True))
         features = {name: inputs[self.port(leaf)] for name, (leaf, _) in self.observations.images.items()}
         columns = [self._encoded(leaf, inputs[self.port(leaf)]) for leaf, _ in self.observations.columns]
         features[VECTOR] = torch.cat(columns, 1) if columns else torch.zeros(tensors[0].shape[0], 0)
         outputs, state = self.tower.compute(features, inputs.get("state"), None)
         split = self.actions.groups * self.actions.options
-        parts = [outputs[:, split : self.actions.outputs].double()] if self.actions.numbers else []
+        numbers = outputs[:, split : self.actions.outputs]
+        if NORMAL in inputs:
+            numbers = numbers + torch.tensor(self.std) * inputs[NORMAL]
+        parts = [numbers.double()] if self.actions.numbers else []
         if split:
             parts.insert(0, self._choices(outputs[:, :split], inputs).double())
         rows = torch.cat(parts, 1)
@@ -63,8 +79,18 @@ class PolicyGraph(nn.Module):
         if self.masks:
             flags = torch.cat([inputs[name].float().reshape(logits.shape[0], -1) for name in self.masks], 1)
             legal = legal & (flags.index_select(1, torch.tensor(np.cumsum(exists) - 1)) > 0)
+        if UNIFORM in inputs:
+            logits = self._with_noise(logits, inputs[UNIFORM])
         logits = torch.where(legal, logits, float(ILLEGAL))
         return logits.reshape(-1, self.actions.groups, self.actions.options).argmax(-1)
+
+    def _with_noise(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """The highest of these is a sample, as in `Distribution.sample`."""
+        gumbel = -torch.log(-torch.log(uniform[:, 1:].clamp(SMALLEST_UNIFORM, 1 - SMALLEST_UNIFORM)))
+        if not self.exploration:
+            return logits + gumbel
+        epsilon, temperature = map(float, self.exploration)
+        return torch.where(uniform[:, :1] < epsilon, gumbel, logits + temperature * gumbel)
 
     def _decoded(self, leaf: Leaf, rows: Tensor) -> Tensor:
         dtype: Any = torch.from_numpy(np.zeros(1, leaf.space.dtype)).dtype
