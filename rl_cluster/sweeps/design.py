@@ -12,6 +12,7 @@ from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps
 from rl_cluster.job_file import PYTHON_OBJECT, explain, make_job, plain, with_overrides
 from rl_cluster.presets import METHOD_KEYS
 from rl_cluster.runs.preparation import FIXED_KEYS
+from rl_cluster.secrecy import remember_literals, shown
 from rl_cluster.sweeps.defaults import Defaults, filled
 from rl_cluster.sweeps.identity import ENVIRONMENT, environment_of, evaluation_environment_of, point_identity
 
@@ -91,7 +92,7 @@ def text(value: Any, digits: int | None = None) -> str:
 
 
 def label(values: Values, digits: int | None = None) -> str:
-    return ", ".join(f"{key}={text(value, digits)}" for key, value in values.items())
+    return ", ".join(f"{key}={text(value, digits)}" for key, value in shown(values).items())
 
 
 def checked_tune(given: Any, defaults: Defaults) -> Tune:
@@ -111,6 +112,7 @@ class Design:
     """Checks every point of the grid and the ends of every range, short of making their environments."""
 
     def __init__(self, settings: dict[str, Any], defaults: Defaults | None = None) -> None:
+        remember_literals(settings)
         self.settings, self.defaults = settings, defaults or Defaults()
         self.tune = tune = checked_tune(settings.get("tune"), self.defaults)
         self.grid = {key: plain(axis) for key, axis in tune.space.items() if isinstance(axis, list)}
@@ -159,7 +161,7 @@ class Design:
             root, listed = key.partition(".")[0], plain(getattr(axis, "choice", axis))
             faults |= {
                 f"{key} cannot be an axis{': set tune.seeds' * (key == 'seed')}": (
-                    root in ("seed", "tune", "workdir", "storage", "pip", "env_vars", "include")
+                    root in ("seed", "tune", "workdir", "storage", "pip", "env_vars", "include", "readers")
                 ),
                 f"name the values of {key} as file.py:Name, not as Python objects": PYTHON_OBJECT in repr(listed),
                 f"the values of {key} must be finite; for no limit, use a large number": not _is_finite(listed),

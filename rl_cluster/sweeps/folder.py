@@ -11,6 +11,7 @@ from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, w
 from rl_cluster.runs.files import as_json, read_json, write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
+from rl_cluster.secrecy import redacted
 from rl_cluster.sweeps.defaults import Defaults, differences
 from rl_cluster.sweeps.design import Design, Values, checked_tune
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
@@ -49,6 +50,10 @@ def is_sweep(path: Path) -> bool:
 def is_from_first_release(outcome: Outcome) -> bool:
     """Release 0.1.0 scored the latest weights with greedy actions. Only it stored a goal in full, not as a digest."""
     return isinstance(outcome["goal"], dict)
+
+
+def last_written_by_first_release(path: Path) -> bool:
+    return "defaults" not in read_json(path / INDEX)
 
 
 def read_index(path: Path) -> tuple[list[Configuration], Defaults]:
@@ -202,6 +207,8 @@ class Sweep:
     def record(self, leg: Leg, outcome: Outcome) -> None:
         outcomes = self._outcomes.setdefault(leg.trial, {})
         settings = plain(self.job(leg.configuration))
+        if "error" in outcome:
+            outcome = outcome | {"error": redacted(outcome["error"])}
         outcomes[str(leg.milestone or "final")] = outcome | {
             "goal": goal_of(settings, self.design.defaults.of(settings))
         }

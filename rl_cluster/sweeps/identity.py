@@ -10,7 +10,7 @@ from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 
 # These leave what a trial has learned so far as it is, so they can change when a sweep goes on.
 ADJUSTABLE = {"tune", "stop", "evaluation", "workdir", "storage", "pip", "checkpoint_seconds", "step_timeout"}
-ADJUSTABLE |= {"cpus_per_worker", "gpus_per_worker", "keep_every_steps", "env_vars", "include"}
+ADJUSTABLE |= {"cpus_per_worker", "gpus_per_worker", "keep_every_steps", "env_vars", "include", "readers"}
 # Returns compare only between jobs that agree on these.
 ENVIRONMENT = ("env", "env_kwargs", "wrappers", "backend")
 

@@ -10,6 +10,7 @@ from rl_cluster.job_file import plain
 from rl_cluster.maths.statistics import bootstrap_interval, clearly_above, interquartile_mean
 from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
+from rl_cluster.secrecy import shown
 from rl_cluster.sweeps.design import Design, label, text
 from rl_cluster.sweeps.folder import Configuration, Outcome, Sweep, is_from_first_release
 
@@ -17,6 +18,10 @@ RANKING, BEST = "ranking.csv", "best.yaml"
 TIED = "cannot be told from the best"
 NO_SCORE = "no episode ended, or evaluation failed"
 LATEST_WEIGHTS = "scored on the latest weights with greedy actions"
+FIRST_RELEASE_SCORES = (
+    f"Trials of release 0.1.0 were {LATEST_WEIGHTS}. "
+    "Later trials are scored on their best policy, which can favour them."
+)
 COLUMNS = ("score", "low", "high", "seeds", "mean_steps", "mean_seconds", "status", "environment", "configuration")
 Row = dict[str, Any]
 
@@ -59,7 +64,7 @@ def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...],
     reached = ((item, outcomes_at(sweep, configuration, item)) for item in reversed(design.milestones))
     milestone, outcomes = next(((item, found) for item, found in reached if found), (0, []))
     legs, merits = sweep.legs(configuration, milestone), _merits(design, outcomes)
-    row = dict.fromkeys(("rank", *COLUMNS)) | {"values": sweep.values(configuration), "seeds": len(legs)}
+    row = dict.fromkeys(("rank", *COLUMNS)) | {"values": shown(sweep.values(configuration)), "seeds": len(legs)}
     row |= {"configuration": configuration.number, "trials": [leg.trial for leg in legs], "status": "unfinished"}
     if failed := [outcome["error"] for outcome in outcomes if "error" in outcome]:
         row["status"] = f"{len(failed)} of {len(legs)} seeds failed: {failed[0].splitlines()[-1]:.200}"
@@ -114,11 +119,7 @@ def verdicts(rows: list[Row], scheduler: str = "none") -> list[str]:
         elif others:
             line += " It is clearly ahead of the other finishers."
         lines.append(line)
-    if any(LATEST_WEIGHTS in row["status"] for row in rows):
-        lines.append(
-            f"Trials of release 0.1.0 were {LATEST_WEIGHTS}. Later trials are scored on their best policy, "
-            "which can favour them."
-        )
+    lines += [FIRST_RELEASE_SCORES] * any(LATEST_WEIGHTS in row["status"] for row in rows)
     return ["Returns from different environments are not ranked against each other."] * several + lines
 
 
@@ -126,9 +127,9 @@ def table(rows: list[Row], rank_by: str) -> list[list[str]]:
     """The heading and the rows, as people read them."""
     keys = list(rows[0]["values"]) if rows else []
     lines = [["rank", "#", *keys, "return" if rank_by == "return" else f"{rank_by} to target", "95% interval", ""]]
-    shown = "{:,.0f}".format if rank_by == "steps" else number
+    spelt = "{:,.0f}".format if rank_by == "steps" else number
     for row in rows:
-        score, low, high = ("?" if row[key] is None else shown(row[key]) for key in COLUMNS[:3])
+        score, low, high = ("?" if row[key] is None else spelt(row[key]) for key in COLUMNS[:3])
         numbers = ["", ""] if row["score"] is None else [score, f"{low} to {high}"]
         values = [text(value, digits=3) for value in row["values"].values()]
         lines.append([str(row["rank"] or "-"), f"{row['configuration']:03d}", *values, *numbers, row["status"]])
@@ -153,7 +154,9 @@ def write_ranking(sweep: Sweep, rows: list[Row]) -> None:
         for position, row in enumerate(row for row in rows if row["rank"] == 1)
     }
     for name, row in best.items():
-        sweep.write_job(sweep.path / name, plain(sweep.design.job(row["values"])))
+        # The row's own values hide their secrets.
+        winner = next(item for item in sweep.configurations if item.number == row["configuration"])
+        sweep.write_job(sweep.path / name, plain(sweep.job(winner)))
     for stale in [*sweep.path.glob(BEST), *sweep.path.glob("best-[0-9]*.yaml")]:
         if stale.name not in best:
             stale.unlink()

@@ -7,32 +7,24 @@ from html import escape
 from os import PathLike
 from pathlib import Path
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import read_settings
-from rl_cluster.maths.statistics import interquartile_mean
+from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.runs.folder import JOB, SUMMARY, read_metrics, read_summary
-from rl_cluster.sweeps.design import label, text
-from rl_cluster.sweeps.folder import is_sweep, read_index
-from rl_cluster.sweeps.identity import ADJUSTABLE, environment_of
-from rl_cluster.sweeps.ranking import Row, table
+from rl_cluster.secrecy import redacted, remember_literals, shown
+from rl_cluster.sweeps.charts import MOST_CURVES, STYLE, Chart, Series, curves, effects
+from rl_cluster.sweeps.design import label
+from rl_cluster.sweeps.folder import is_sweep, last_written_by_first_release, read_index
+from rl_cluster.sweeps.identity import ADJUSTABLE, ENVIRONMENT, environment_of
+from rl_cluster.sweeps.ranking import FIRST_RELEASE_SCORES, Row, table
 
-MOST_CURVES = 8
-SHARES = {"environment": "#4c9f70", "gradient": "#4878b0", "waiting": "#d9a441"}
-STYLE = {
-    "text.parse_math": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
+BEST_COLUMNS = ("score", "95% interval", "episodes", "at step", "actions", "means of info")
+FINAL_EVALUATION = {"due": "the last weights have not been evaluated yet", "failed": "the final evaluation failed"}
 PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{title}</title>
 <style>
@@ -45,13 +37,6 @@ td, th {{ padding: .2rem .7rem; text-align: left; border-bottom: 1px solid #ddd 
 {body}
 </html>
 """
-
-
-class Series(NamedTuple):
-    """Runs that differ only in their seeds."""
-
-    name: str
-    runs: list[list[dict[str, Any]]]
 
 
 def report(*folders: str | PathLike[str], out: str | PathLike[str] | None = None) -> Path:
@@ -77,7 +62,7 @@ def report(*folders: str | PathLike[str], out: str | PathLike[str] | None = None
 
 
 def _tag(name: str, content: str) -> str:
-    return f"<{name}>{escape(content)}</{name}>"
+    return f"<{name}>{escape(redacted(content))}</{name}>"
 
 
 def _table(lines: list[list[str]]) -> str:
@@ -85,37 +70,79 @@ def _table(lines: list[list[str]]) -> str:
     return f"<div><table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table></div>"
 
 
-def _picture(figure: Figure, heading: str, caption: str) -> str:
+def _picture(chart: Chart) -> str:
+    figure, heading, caption = chart
     image = io.BytesIO()
     figure.savefig(image, format="svg")
     source = f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
     return f'{_tag("h3", heading)}{_tag("p", caption)}<img alt="{escape(heading)}" src="{source}">'
 
 
+def _curves(series: list[Series]) -> list[str]:
+    return list(map(_picture, curves(series))) or [_tag("p", "Nothing has been reported yet.")]
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Text that an earlier release stored, such as a verdict or an error, may quote the job's secrets."""
+    remember_literals(settings := read_settings(path / JOB))
+    return settings
+
+
+def _best_policy(summary: dict[str, Any]) -> list[str]:
+    """A best that the returns in training chose was never scored, and the run does not give it."""
+    best, remarks = summary.get("best"), [FINAL_EVALUATION.get(summary.get("final_evaluation", ""))]
+    if best and best["by"] == "evaluation":
+        interval = " to ".join(map(number, best.get("interval") or ()))
+        cells = [number(best["score"]), interval, str(best.get("episodes", "")), f"{best['steps']:,}"]
+        cells += [best.get("actions", "greedy"), label(best.get("info") or {}, digits=4)]
+        remarks.append(best.get("caveat", "this score also chose the policy, so luck may flatter it"))
+    else:
+        cells = [""] * len(BEST_COLUMNS)
+        remarks.insert(0, "no best policy was earned by evaluation, so the run gives its latest weights")
+    return [*cells, "; ".join(filter(None, remarks))]
+
+
+def _best_policies(heading: str, paths: list[Path]) -> str:
+    lines = [[path.name, *_best_policy(read_summary(path))] for path in paths if (path / SUMMARY).is_file()]
+    columns = [column for column in zip(["run", *BEST_COLUMNS, "note"], *lines, strict=True) if any(column[1:])]
+    return _tag("h3", heading) + _table(list(map(list, zip(*columns, strict=True)))) if lines else ""
+
+
 def _sweep(path: Path) -> Iterable[str]:
     read_index(path)
+    _settings(path)
     summary = read_summary(path)
-    rows: list[Row] = summary["ranking"]
+    rows: list[Row] = [row | {"values": shown(row["values"])} for row in summary["ranking"]]
     yield _tag("h2", f"Ranking of {path.name} ({summary['status']})")
     yield from (_tag("p", line) for line in summary["verdict"])
+    yield _tag("p", FIRST_RELEASE_SCORES) * last_written_by_first_release(path)
     yield _table(table(rows, summary["rank_by"]))
     for environment in list(dict.fromkeys(row["environment"] for row in rows))[:MOST_CURVES]:
         own = [row for row in rows if row["environment"] == environment]
         yield _tag("h2", f"Environment {environment}") * (len(own) < len(rows))
         names = [f"#{row['configuration']:03d} {label(row['values'], digits=3)}" for row in own]
+        if own[0]["rank"]:
+            yield _best_policies(f"The best policies of {names[0]}", [path / trial for trial in own[0]["trials"]])
         runs = [[read_metrics(path / trial) for trial in row["trials"]] for row in own[:MOST_CURVES]]
         yield _tag("p", f"The curves show the first {MOST_CURVES} of {len(own)}.") * (len(own) > MOST_CURVES)
         yield from _curves(list(map(Series, names, runs)))
-        yield from _effects(own, summary["rank_by"])
+        yield from map(_picture, effects(own, summary["rank_by"]))
+
+
+def _test_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """How the environment of a run's evaluation differs from the one that it trains on."""
+    return {key: value for key, value in settings.get("evaluation", {}).items() if key in (*ENVIRONMENT, "options")}
 
 
 def _runs(paths: list[Path]) -> Iterable[str]:
-    groups: dict[str, dict[str, tuple[dict[str, Any], list[Path]]]] = {}
+    groups: dict[tuple[str, str], dict[str, tuple[dict[str, Any], list[Path]]]] = {}
     for path in paths:
-        settings = read_settings(path / JOB)
+        settings = _settings(path)
         own = {key: value for key, value in settings.items() if key not in (*ADJUSTABLE, "seed")}
-        groups.setdefault(environment_of(settings), {}).setdefault(repr(own), (own, []))[1].append(path)
-    for group in groups.values():
+        own |= {f"network.{key}": value for key, value in own.pop("network", {}).items()}  # For short legends.
+        environments = environment_of(settings), label(_test_keys(settings))
+        groups.setdefault(environments, {}).setdefault(repr(own), (own, []))[1].append(path)
+    for (_, tested_with), group in groups.items():
         jobs = [job for job, _ in group.values()]
         shared = [key for key in jobs[0] if all(key in job for job in jobs)]
         differing = [key for key in shared if any(job[key] != jobs[0][key] for job in jobs)]
@@ -128,85 +155,7 @@ def _runs(paths: list[Path]) -> Iterable[str]:
                 done = read_summary(path)
                 score = "no episode ended" if done["return_mean"] is None else f"{done['return_mean']:.5g}"
                 lines.append([path.name, name, done["status"], f"{done['steps']:,}", f"{done['seconds']:.1f}", score])
-        yield _tag("h2", f"{jobs[0]['env']} {label(jobs[0].get('env_kwargs', {}))}") + _table(lines)
+        yield _tag("h2", shorten(f"{jobs[0]['env']} {label(jobs[0].get('env_kwargs', {}))}", 200)) + _table(lines)
+        yield _best_policies("Best policy", [path for _, members in group.values() for path in members])
+        yield _tag("p", shorten(f"Evaluated with {tested_with}", 400)) * bool(tested_with)
         yield from _curves(series)
-
-
-def _band(axes: Any, runs: list[list[dict[str, Any]]], x: str, y: str, **style: Any) -> None:
-    """A seed that has stopped keeps its last value, so that the band does not jump as seeds drop out."""
-    points = [np.array([(row[x], row[y]) for row in run if row.get(y) is not None]) for run in runs]
-    if points := [each for each in points if len(each)]:
-        grid = np.linspace(max(each[0, 0] for each in points), max(each[-1, 0] for each in points), 150)
-        values = np.array([np.interp(grid, *each.T) for each in points])
-        axes.fill_between(grid, values.min(0), values.max(0), color=style["color"], alpha=0.13, linewidth=0)
-        axes.plot(grid, interquartile_mean(values.T), marker="o" if grid[0] == grid[-1] else "", **style)
-    axes.set_xlabel(x)
-    if x == "steps":
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-
-
-def _curves(series: list[Series]) -> Iterable[str]:
-    series = [Series(shorten(item.name, 80), runs) for item in series if (runs := list(filter(None, item.runs)))]
-    if not series:
-        yield _tag("p", "Nothing has been reported yet.")
-        return
-    key = "reward_per_step" if "average_value" in series[0].runs[0][0] else "return_mean"
-    learning = Figure((10, 3.6 + 0.1 * len(series)), layout="constrained")
-    workers = Figure((10, max(2.6, 1 + 0.25 * len(series))), layout="constrained")
-    (by_steps, by_seconds), (stale, spent) = learning.subplots(1, 2, sharey=True), workers.subplots(1, 2)
-    for i, (name, runs) in enumerate(series):
-        style = {"color": f"C{i}", "linestyle": ("-", "--", ":")[i // 10 % 3], "zorder": 100 - i}
-        _band(by_steps, runs, "steps", key, label=name, **style)
-        _band(by_seconds, runs, "seconds", key, **style)
-        _band(stale, runs, "steps", "staleness_mean", **style)
-        rows = [row for run in runs for row in run]
-        lasted = np.concatenate([np.diff([row["seconds"] for row in run], prepend=0) for run in runs]) + 1e-9
-        shares = [100 * np.average([row[f"{part}_share"] for row in rows], weights=lasted) for part in SHARES]
-        bars = spent.barh(i, shares, left=np.cumsum([0, *shares[:-1]]), color=list(SHARES.values()))
-    by_steps.set_ylabel("reward per step" if key == "reward_per_step" else "return")
-    if by_steps.lines:
-        learning.legend(loc="outside lower center", ncols=2)
-    caption = "The mean of the last 100 training episodes: the interquartile mean over seeds, and their range."
-    yield _picture(learning, "Learning curves", caption if by_steps.lines else "No episode has ended yet.")
-    top = max(1, stale.get_ylim()[1])
-    stale.set(ylabel="staleness, in updates", ylim=(-0.04 * top, top))  # The axis would hide a line at 0.
-    spent.set(xlabel="% of the workers' time", xlim=(0, 100), ylim=(len(series) - 0.5, -0.5))
-    spent.set_yticks(range(len(series)), [shorten(item.name, 50) for item in series])
-    for i, name in enumerate(spent.get_yticklabels()):
-        name.set_color(f"C{i}")
-    spent.legend(bars, SHARES, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
-    caption = "Staleness is how many updates the server made while a gradient was on its way."
-    yield _picture(workers, "Staleness, and where the workers' time went", caption)
-
-
-def _effects(rows: list[Row], rank_by: str) -> Iterable[str]:
-    rows = [row for row in rows if row["score"] is not None]
-    keys = [key for key in (rows[0]["values"] if rows else ()) if len({text(row["values"][key]) for row in rows}) > 1]
-    if not keys:
-        return
-    columns, lines = min(len(keys), 3), -(-len(keys) // 3)
-    figure = Figure((10, 2.8 * lines), layout="constrained")
-    scores, finished = np.array([row["score"] for row in rows]), np.array([bool(row["rank"]) for row in rows])
-    for i, key in enumerate(keys):
-        axes, values = figure.add_subplot(lines, columns, i + 1), [row["values"][key] for row in rows]
-        numeric = all(type(value) in (int, float) for value in values)
-        levels: list[Any] = sorted(set(values)) if numeric else list(dict.fromkeys(map(text, values)))
-        if numeric and len(levels) > MOST_CURVES:
-            places = np.array(values)
-            if 0 < levels[0] < levels[-1] / 20:
-                axes.set_xscale("log")
-                axes.xaxis.set_major_formatter("{x:g}")
-        else:
-            places = np.array([levels.index(value if numeric else text(value)) for value in values])
-            names = [f"{level:g}" if numeric else level[:24] for level in levels]
-            axes.set_xticks(
-                range(len(levels)), names, rotation=0 if numeric else 30, ha="center" if numeric else "right"
-            )
-            for place in set(places[finished]):
-                axes.hlines(scores[finished & (places == place)].mean(), place - 0.25, place + 0.25, color="#222")
-        axes.scatter(places, scores, s=18, edgecolors="C0", facecolors=np.where(finished, "C0", "none"), zorder=3)
-        axes.set(xlabel=key, ylabel="evaluation return" if rank_by == "return" else f"{rank_by} to target")
-        if rank_by == "steps":
-            axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    caption = "A dot for each configuration, hollow if it was scored before the end. A bar is the mean at that value."
-    yield _picture(figure, "The effect of each setting", caption)

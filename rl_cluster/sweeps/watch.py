@@ -10,6 +10,7 @@ from rich.table import Table
 
 from rl_cluster.runs.display import number
 from rl_cluster.runs.folder import write_summary
+from rl_cluster.secrecy import redacted
 from rl_cluster.sweeps.design import label
 from rl_cluster.sweeps.folder import Leg, Outcome, Sweep
 from rl_cluster.sweeps.ranking import NO_SCORE, Row, rank, table, verdicts, write_ranking
@@ -47,7 +48,7 @@ class Watcher:
 
     def say(self, text: str) -> None:
         if self.progress:
-            print(text, file=sys.stderr, flush=True)
+            print(redacted(text), file=sys.stderr, flush=True)
 
     def heard(self, leg: Leg, result: dict[str, Any]) -> None:
         if result.get("notices"):
@@ -79,7 +80,7 @@ class Watcher:
         latest = sweep.latest_outcomes()
         self.summary: dict[str, Any] = {
             "status": status,
-            "error": error,
+            "error": error and redacted(error),
             "trials": len(design.points) * design.samples * len(design.seeds),
             "trials_scored": sum("error" not in outcome for outcome in latest),
             "trials_failed": sum("error" in outcome for outcome in latest),
