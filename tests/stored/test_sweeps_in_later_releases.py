@@ -96,10 +96,13 @@ def jobs(sweep):
 @pytest.mark.parametrize("writer", ["0.1.0", "this release"])
 @pytest.mark.parametrize("name", RECORDS)
 def test_only_the_missing_work_is_due_and_it_has_the_first_defaults(tmp_path, monkeypatch, name, writer, file):
-    (tmp_path / "original.yaml").write_text(dump_job(RECORDS[name]["given"]))
+    original = RECORDS[name]["given"]
     if writer == "0.1.0":
         unpack(name, tmp_path)
-    else:
+        # In a user's own file, text such as ${LABEL} needs the escape that the stored job gets when it is read.
+        original = original | {"env_kwargs": read_settings(tmp_path / "job.yaml").get("env_kwargs")}
+    (tmp_path / "original.yaml").write_text(dump_job(original))
+    if writer == "this release":
         play(reopen_sweep(tmp_path, "original.yaml"), lambda values, seed: 1)
     index, job = ((tmp_path / stored).read_text() for stored in ("sweep.json", "job.yaml"))
     first = reopen_sweep(tmp_path)
