@@ -1,19 +1,27 @@
 """The validated job. docs/job.md explains each key."""
 
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rl_cluster.cores import usable_cores
 from rl_cluster.presets import PRESETS, Preset, ignored_keys, preset_of
+from rl_cluster.variables import NAME, value_of, variables_in
 
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _only_a_name(text: str) -> str:
+    if not re.fullmatch(NAME, text):
+        raise ValueError("should be only the name of an environment variable, such as SIM_LICENCE")
+    return text
 
 
 Number = Annotated[float, BeforeValidator(_not_a_flag)]
@@ -154,6 +162,10 @@ class Job(Section):
     checkpoint_seconds: Positive = 20
     keep_every_steps: Steps | None = None
     pip: list[str] = []
+    env_vars: list[Annotated[str, AfterValidator(_only_a_name)]] = []
+    include: list[Annotated[str, Field(min_length=1)]] = []
+    # Who may read copies of the job. It is a key so that it goes wherever the job does; a job file's mode sets it.
+    readers: Literal["owner", "group"] | None = None
     storage: str | None = None
     tune: dict[str, Any] | None = None
 
@@ -316,6 +328,15 @@ class Job(Section):
         }
         # Only a single environment takes options at a reset.
         return self.model_copy(update=changes | ({"backend": "plain"} if own.options else {}))
+
+    def variables(self) -> dict[str, str]:
+        """The variables that training reads, each with a key that names it."""
+        return variables_in(self.settings() | dict.fromkeys(("workdir", "init_from", "pip", "include")))
+
+    def require_variables(self) -> None:
+        """Refuses now what would otherwise fail only when it is first used."""
+        for name, key in self.variables().items():
+            value_of(name, key)
 
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""

@@ -1,112 +1,122 @@
 """Jobs as text: YAML files and `key=value` words in, YAML out, and errors that name the key."""
 
-import io
 import os
+import stat
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
-from ruamel.yaml.representer import SafeRepresenter
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
+from rl_cluster.secrecy import literal_secrets, remember_literals, shown
+from rl_cluster.variables import escaped, substituted, value_of, variables_in
+from rl_cluster.yaml_text import MAX_DEPTH, advice, dump, parse
 
+# These limit what people give us. A job that has passed them is read back at whatever size we have written it.
 MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
 MAX_VALUES = 200_000
+MAX_OVERRIDE_VALUES = 1_000_000
+MAX_CHARACTERS = 10_000_000
+MAX_INTEGER_BITS = 10_000  # Python does not print or read an integer that is much longer.
+MAX_STORED_DEPTH = 200
+HEADING = "# Written by rl_cluster.\n"
 PYTHON_OBJECT = "<python object>"
 SCALARS = (str, int, float, bool, type(None))
+PATH_KEYS = ("workdir", "init_from")
+READ_BITS = {None: 0o044, "group": 0o040, "owner": 0}
 
 
-class _Constructor(SafeConstructor):
-    def construct_number(self, node: Any) -> float:
-        # `1e6` is how people write a million, and their code may need it to be an int.
-        number = self.construct_yaml_float(node)
-        return int(number) if "." not in node.value and number.is_integer() and abs(number) < 2**53 else number
-
-    def construct_tuple(self, node: Any) -> tuple[Any, ...]:
-        return tuple(self.construct_sequence(node, deep=True))
-
-
-class _Representer(SafeRepresenter):
-    def represent_tuple(self, value: tuple[Any, ...]) -> Any:
-        return self.represent_sequence("!tuple", value, flow_style=all(type(item) in (int, float) for item in value))
-
-
-_Representer.add_representer(tuple, _Representer.represent_tuple)
-_Constructor.add_constructor("!tuple", _Constructor.construct_tuple)
-_Constructor.add_constructor("tag:yaml.org,2002:float", _Constructor.construct_number)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    parser = YAML(typ="safe", pure=True)
-    parser.Constructor = _Constructor
-    try:
-        value = parser.load(text)
-    except DuplicateKeyError as error:
-        key = str(error.problem).split('"')[1]
-        raise JobError(f"{source}, line {error.problem_mark.line + 1}: the key {key!r} is given twice") from None
-    except RecursionError:
-        raise JobError(f"{source} nests deeper than {MAX_DEPTH} levels") from None
-    except Exception as error:  # A wrong tag or directive raises whatever the parser's code happens to.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        place = f"{source}, line {mark.line + 1}" if mark else source
-        raise JobError(f"{place}: not valid YAML: {' '.join(str(problem).split())}{_advice(text)}") from None
-    _check_size(value, source)
-    return value
-
-
-def _advice(text: str | bytes) -> str:
-    """Names what an editor does not show."""
-    if isinstance(text, str):
-        return ""
-    if "\N{NO-BREAK SPACE}".encode() in text:
-        return ". The file has no-break spaces, as pasted text often does; replace them with spaces"
-    return ". Save it as UTF-8, and indent with spaces"
-
-
-def _check_size(value: Any, source: str) -> None:
+def _check_size(value: Any, source: str, most_values: int, stored: bool = False) -> None:
     """Counts values as they are after aliases expand, which a small file can make endless."""
-    pending, seen = [(value, 0)], 0
-    while pending:
-        value, depth = pending.pop()
-        seen += 1
-        if depth > MAX_DEPTH:
-            raise JobError(f"{source} nests deeper than {MAX_DEPTH} levels")
-        if seen > MAX_VALUES:
-            raise JobError(f"{source} holds more than {MAX_VALUES:,} values")
-        if isinstance(value, dict | list | tuple):
-            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+    level, seen, characters = [value], 1, 0
+    for _ in range((MAX_STORED_DEPTH if stored else MAX_DEPTH) + 1):
+        deeper: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                characters += len(item)
+            elif isinstance(item, int):
+                if item.bit_length() > MAX_INTEGER_BITS:
+                    raise JobError(f"{source} holds an integer of more than {MAX_INTEGER_BITS:,} bits")
+            elif isinstance(item, dict) or type(item) in (list, tuple):
+                seen += len(item)
+                if seen > most_values:
+                    raise JobError(f"{source} holds more than {most_values:,} values; keep such data in a file")
+                deeper += item.values() if isinstance(item, dict) else item
+        if characters > MAX_CHARACTERS and not stored:
+            raise JobError(f"{source} holds more than {MAX_CHARACTERS:,} characters; keep such data in a file")
+        if not (level := deeper):
+            return
+    raise JobError(f"{source} nests deeper than {MAX_DEPTH} levels")
 
 
 def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     """The keys of a job file, unchecked, with its relative paths made absolute."""
     try:
         with open(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content, status = file.read(MAX_BYTES + 1), os.fstat(file.fileno())
+            headed = content.startswith(HEADING.encode())
+            stored = headed or _lies_in_a_run(Path(path))
+            content += file.read() if stored else b""
     except OSError as error:
         hint = "" if Path(path).suffix in (".yaml", ".yml") else f". If that is an environment, write env={path}"
         raise JobError(f"cannot read the job file {path}: {error.strerror}{hint}") from None
-    if len(content) > MAX_BYTES:
+    if len(content) > MAX_BYTES and not stored:
         raise JobError(f"{path} is larger than {MAX_BYTES:,} bytes")
-    settings = _parse(content, str(path))
+    settings = parse(content, str(path))
+    _check_size(settings, str(path), max(MAX_VALUES, len(content) * stored), stored)
     if not isinstance(settings, dict):
-        raise JobError(f"{path} should hold lines of `key: value`, such as `env: CartPole-v1`{_advice(content)}")
+        raise JobError(f"{path} should hold lines of `key: value`, such as `env: CartPole-v1`{advice(content)}")
+    if stored and not headed and _is_from_first_release(settings, Path(path)):
+        settings = {key: value if key in PATH_KEYS else escaped(value) for key, value in settings.items()}
+    remember_literals(settings)
+    # A copy that spells out a secret is private for that reason, which says nothing of the user's own file.
+    if (readers := _readers(status, Path(path))) and not (headed and any(literal_secrets(settings))):
+        settings["readers"] = "owner" if settings.get("readers") == "owner" else readers
     return _anchored(settings, Path(path).parent)
+
+
+def _lies_in_a_run(path: Path) -> bool:
+    named_by_us = path.name == "job.yaml" or path.match("best*.yaml")
+    return named_by_us and any(path.with_name(name).exists() for name in ("checkpoints", "summary.json", "sweep.json"))
+
+
+def _is_from_first_release(stored: dict[str, Any], path: Path) -> bool:
+    """Release 0.1.0 had no variables. These keys tell its files from a user's own that lies beside like names."""
+    filled_in = {"workdir", "checkpoint_seconds", "step_timeout", "pip"} <= stored.keys()
+    of_sweep = {"workdir", "tune"} <= stored.keys() and path.with_name("sweep.json").exists()
+    return "env_vars" not in stored and (filled_in or of_sweep)
+
+
+def _readers(status: os.stat_result, path: Path) -> str | None:
+    """Who may read a copy of this file. New files get the user's own group, unless their folder hands one down."""
+    if status.st_mode & stat.S_IROTH:
+        return None
+    same_group = status.st_gid == os.getegid() or path.parent.stat().st_mode & stat.S_ISGID
+    return "group" if status.st_mode & stat.S_IRGRP and same_group else "owner"
+
+
+def mode_of_copy(settings: dict[str, Any]) -> int:
+    """The permissions for a file that holds these settings."""
+    return 0o600 if any(literal_secrets(settings)) else 0o600 | READ_BITS[settings.get("readers")]
 
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     paths = {"workdir": settings.get("workdir") or ".", "init_from": settings.get("init_from")}
     return settings | {
-        key: str((folder / os.path.expanduser(path)).resolve())
+        key: str(_located(os.fspath(path), key, folder).resolve())
         for key, path in paths.items()
         if isinstance(path, str | PathLike)
     }
+
+
+def _located(path: str, key: str, folder: Path) -> Path:
+    """A variable is resolved at once here, as `~` is, unless a folder really has such a name."""
+    if variables_in(path) and not (folder / path).exists():
+        path = substituted(path, lambda name, _: value_of(name, key, secret=False))
+    return folder / os.path.expanduser(path)
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
@@ -119,7 +129,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
             raise JobError(f"{key}= has no value; for the default, write {key}=null")
         if key in overrides:
             raise JobError(f"the key {key!r} is given twice")
-        overrides[key] = _parse(text, key)
+        overrides[key] = parse(text, key)
+        _check_size(overrides[key], key, MAX_VALUES)
     return overrides
 
 
@@ -131,6 +142,7 @@ def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) ->
         *sections, key = path.split(".", 2 if path.startswith("tune.space.") else -1)
         if len(sections) > MAX_DEPTH:
             raise JobError(f"the key {sections[0]}… nests deeper than {MAX_DEPTH} levels")
+        _check_size(overrides[path], path, MAX_OVERRIDE_VALUES)
         place = result
         for name in sections:
             if isinstance(place.get(name), list | tuple):
@@ -148,10 +160,14 @@ def load_job(path: str | PathLike[str] | None = None, overrides: Mapping[str, An
 def make_job(settings: dict[str, Any]) -> Job:
     """Checks the keys. Paths that are still relative start from the current folder."""
     refuse_lost_objects(settings)
+    remember_literals(settings)
     try:
-        return Job.model_validate(_anchored(settings, Path()))
+        job = Job.model_validate(_anchored(settings, Path()))
     except ValidationError as error:
         raise JobError(explain(error, settings)) from None
+    for name in os.environ.keys() & {*job.env_vars, *variables_in(settings | dict.fromkeys(PATH_KEYS))}:
+        value_of(name, "env_vars")  # From now on, no message shows it.
+    return job
 
 
 def refuse_lost_objects(settings: dict[str, Any]) -> None:
@@ -165,7 +181,8 @@ def refuse_lost_objects(settings: dict[str, Any]) -> None:
 def _python_object_key(value: Any, path: str = "") -> str | None:
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return next(filter(None, (_python_object_key(item, f"{path}{key}.") for key, item in items)), None)
+        found = (_python_object_key(item, f"{path}{key}.") for key, item in items if type(item) not in (int, float))
+        return next(filter(None, found), None)
     return path[:-1] if isinstance(value, str) and value == PYTHON_OBJECT else None
 
 
@@ -188,8 +205,11 @@ def explain(error: ValidationError, settings: Any) -> str:
         elif item["type"] == "model_type":
             message = "should be a mapping of keys to values"
         key = ".".join(keys)
-        if item["type"] != "missing" and not isinstance(value, dict):
-            found[key] = f"; got {value!r:.80}"
+        # Whoever writes NAME=value under env_vars has written a secret.
+        if item["type"] != "missing" and not isinstance(value, dict) and keys[:1] != ["env_vars"]:
+            found[key] = f"; got {shown(value, key)!r:.80}"
+            if isinstance(value, str) and variables_in(value):
+                found[key] += ", but a variable stands only for free text, so set this key on the command line"
         complaints.setdefault(key, {})[message] = item["type"]
     return "\n".join(
         (f"{key}: " if key else "") + ", or ".join(_most_apt(messages)) + found.get(key, "")
@@ -206,22 +226,18 @@ def _most_apt(messages: dict[str, str]) -> list[str]:
 
 def plain(value: Any) -> Any:
     """`value` in the types that a job file holds; anything else becomes a marker."""
+    if type(value) in SCALARS:
+        return value
     if isinstance(value, Job):
         return plain(value.settings())
     if isinstance(value, dict) and all(type(key) in SCALARS for key in value):
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
-    if getattr(value, "ndim", None) == 0:
+    if getattr(value, "ndim", None) == 0 and type(value.item()) in SCALARS:
         return value.item()
-    return value if type(value) in SCALARS else PYTHON_OBJECT
+    return PYTHON_OBJECT
 
 
 def dump_job(job: Job | dict[str, Any]) -> str:
-    writer = YAML(typ="safe", pure=True)
-    writer.Representer = _Representer
-    writer.default_flow_style = False
-    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    text = io.StringIO()
-    writer.dump(plain(job), text)
-    return text.getvalue()
+    return HEADING + dump(plain(job))

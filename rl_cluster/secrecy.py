@@ -21,7 +21,9 @@ _SECRET_NAME = re.compile(
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@|://([^/:@\s]{16,})@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w-]+)=([^&;\s]+)")
-_ONLY_NAMES_VARIABLES = re.compile(r"([A-Z][a-z]+ )?(\$\{\w+\}\W?)+")  # Such as `Bearer ${TOKEN}`.
+_ONLY_NAMES_VARIABLES = re.compile(r"([A-Z][a-z]+ )?(\$\{\w+\}[^\w$]?)+")  # Such as `Bearer ${TOKEN}`.
+
+_FILE_NAME = re.compile(r"[\w./~${}-]+\.(json|ya?ml|toml|txt|ini|pem|key|env)")  # As in `credentials: gcs.json`.
 
 _stand_ins: dict[str, str] = {}
 
@@ -88,7 +90,7 @@ def literal_secrets(settings: Any, key: Any = "") -> Iterator[str]:
 def _secrets_of(value: Any, key: Any) -> list[str]:
     if type(value) is int:  # `eos_token: 2` is a setting, and `password: 271828` is not.
         return [str(value)] if value >= 10 ** (SHORTEST_SECRET - 1) and _is_secret_name(key) else []
-    if not isinstance(value, str) or not value or _ONLY_NAMES_VARIABLES.fullmatch(value):
+    if not isinstance(value, str) or not value or _ONLY_NAMES_VARIABLES.fullmatch(value) or _FILE_NAME.fullmatch(value):
         return []
     # Most names that end in `key` are like `obs_key: image`, so there the value decides.
     like_a_key = str(key).lower().endswith("key") and re.fullmatch(r"(?=.*\d)\S{12,}", value)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_cluster.errors import JobError
-from rl_cluster.secrecy import redacted, remember, shown
+from rl_cluster.secrecy import redacted, remember, remember_literals, shown
 
 __all__ = ["as_first_written", "escaped", "expanded", "redacted", "shown", "substituted", "value_of", "variables_in"]
 
@@ -51,6 +51,7 @@ def value_of(name: str, key: str, secret: bool = True) -> str:
 
 def expanded(value: Any, key: str = "") -> Any:
     """`value` with its variables read from the environment. `key` is its place in the job, for an error."""
+    remember_literals(value)  # A worker is handed its job, so this is where it first meets them.
     return substituted(value, value_of, key)
 
 

@@ -1,22 +1,29 @@
 import dataclasses
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rl_cluster import JobError
 from rl_cluster.job_file import dump_job, load_job, parse_overrides, read_settings, with_overrides
+from rl_cluster.yaml_text import _parser, parse_simple
 
 TEXT = "env: CartPole-v1\nstop:\n  steps: 1e6\n"
+WORDS = ["null", "No", "<<", "=", "~", "a:b", "a:", "1e3", "0o7", "2024-01-02", "${A}", "\x85", "\udc80", "😀 " * 600]
+SCALARS = (
+    st.sampled_from([None, True, False, 1e16, 1e-5, *WORDS])
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text("1e_.:-# 'ynéo\n\"\\\t\u2028\ufeff", max_size=6)
+    | st.text(max_size=6)
+)
 PLAIN = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text("1e_.:-# 'ynéo\n", max_size=6),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.tuples(inner, inner)
-        | st.dictionaries(st.text("ab1", max_size=2), inner, max_size=3)
-    ),
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(SCALARS, inner, max_size=3),
     max_leaves=8,
 )
 
@@ -82,10 +89,73 @@ def test_any_text_is_read_or_refused(written, text):
         assert "job.yaml" in str(error)
 
 
-@given(PLAIN)
-def test_values_come_back_from_a_saved_job(written, value):
-    saved = dump_job(load_job(None, {"env": "X", "env_kwargs": {"value": value}}))
-    assert load_job(written(saved)).env_kwargs == {"value": value}
+@given(PLAIN, st.sampled_from([0, 20_000]))
+@example([{word: word} for word in WORDS], 0)
+@example({word: [word] for word in WORDS}, 20_000)
+def test_values_come_back_from_a_saved_job(written, value, padding):
+    """A large file takes another parser."""
+    kwargs = {"value": value, "padding": "x" * padding}
+    saved = dump_job(load_job(None, {"env": "X", "env_kwargs": kwargs}))
+    assert repr(load_job(written(saved)).env_kwargs) == repr(kwargs)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*"a1:-[]{},#|>'\" \n", ": ", "- ", "\n  ", "1e3", "no", "<<", "!tuple "])).map("".join)
+)
+def test_the_fast_parser_agrees_with_the_full_one_where_both_read_a_text(text):
+    try:
+        fast, full = parse_simple(f"key: {text}"), _parser().load(f"key: {text}")
+    except Exception:
+        return
+    assert repr(fast) == repr(full)
+
+
+MAP = [[(row * column) % 100 + 100 for column in range(350)] for row in range(350)]
+
+
+@pytest.mark.parametrize("value", [MAP, list(range(300_000)), "long text\n" * 200_000], ids=["map", "values", "text"])
+def test_a_large_job_comes_back_from_a_copy_of_its_file(written, value, monkeypatch):
+    job = load_job(None, {"env": "X", "env_kwargs": {"value": value}})
+    monkeypatch.delattr("ruamel.yaml.YAML.load")  # It would take many seconds.
+    assert load_job(written(dump_job(job))) == job
+
+
+def test_an_oversized_job_of_the_first_release_opens(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "stored/format-1/a3c", tmp_path / "run")
+    rows = "".join("  - - " + "\n    - ".join(map(str, row)) + "\n" for row in MAP)
+    text = (run / "job.yaml").read_text().replace("env_kwargs: {}\n", f"env_kwargs:\n  map:\n{rows}")
+    assert (run / "job.yaml").write_text(text) > 1_000_000
+    assert load_job(run / "job.yaml").env_kwargs == {"map": MAP}
+
+
+ENDLESS = []
+ENDLESS.append(ENDLESS)
+TOO_LARGE = {
+    "nests deeper than 32": ENDLESS,
+    "more than 1,000,000 values": [[0] * 1000] * 1000,
+    "more than 10,000,000 characters": ["x" * 10**6] * 11,
+    "integer of more than": 10**5000,
+}
+
+
+@pytest.mark.parametrize("message", TOO_LARGE)
+def test_a_job_from_python_that_could_not_be_read_back_is_refused(message):
+    with pytest.raises(JobError, match=f"env_kwargs .*{message}"):
+        load_job(None, {"env": "X", "env_kwargs": {"value": TOO_LARGE[message]}})
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("env_kwargs={key: ${KEY}}", "text with a variable needs quotes"),
+        ("seed=${SEED}", "a variable stands only for free text"),
+        ("env_vars=[KEY=hunter22]", "only the name of an environment variable, such as SIM_LICENCE$"),
+    ],
+)
+def test_a_misplaced_variable_is_explained(word, message):
+    with pytest.raises(JobError, match=message):
+        load_job(None, parse_overrides(["env=X", word]))
 
 
 def test_a_tuple_has_a_tag_and_hides_no_lost_object(written):

@@ -71,6 +71,7 @@ def test_errors_hold_no_secret_and_short_values_garble_nothing(monkeypatch):
         ({"sim_key": "sk-0123456789abc"}, {"sim_key": "***"}),
         ({"url": "pg://me:pass@host/db?sig=abc&n=1"}, {"url": "pg://me:***@host/db?sig=***&n=1"}),
         ({"token": "${TOKEN}", "obs_key": "image", "max_tokens": 4096, "eos_token": 2, "tokenizer": "bpe"}, None),
+        ({"credentials": "keys/credentials.json"}, None),
     ],
 )
 def test_settings_are_shown_without_their_secrets(settings, safe):

@@ -10,6 +10,7 @@ from rl_cluster.envs.loading import check_arguments, resolve, users_code
 from rl_cluster.envs.observations import VECTOR, ObservationCodec
 from rl_cluster.envs.spaces import assemble
 from rl_cluster.errors import JobError
+from rl_cluster.variables import expanded
 
 
 def channels_first(images: Tensor, layout: str) -> Tensor:
@@ -57,8 +58,9 @@ class UserEncoder(nn.Module):
     def __init__(self, architecture: Architecture, codec: ObservationCodec, workdir: str) -> None:
         super().__init__()
         self.codec = codec
-        make = resolve(architecture.trunk, workdir)
-        kwargs = check_arguments("network.trunk_kwargs", make, codec.space, **architecture.trunk_kwargs)
+        make = resolve(architecture.trunk, workdir, "network.trunk")
+        given = expanded(architecture.trunk_kwargs, "network.trunk_kwargs")
+        kwargs = check_arguments("network.trunk_kwargs", make, codec.space, **given)
         self.module = make(codec.space, **kwargs)
         if not isinstance(self.module, nn.Module):
             raise JobError(f"network.trunk should make a torch.nn.Module, not a {type(self.module).__name__}")

@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ import gymnasium
 
 from rl_cluster.errors import JobError, RunFailed, Terminated, import_extra, missing_extra, user_traceback
 from rl_cluster.job import Job, Reference
+from rl_cluster.variables import expanded, redacted
 
 INDEX_ARGUMENT = "env_index"
 # Packages that register environments when imported, by the start of their ids: module and extra.
@@ -53,7 +55,10 @@ def users_code(doing: str) -> Iterator[None]:
     except (JobError, RunFailed, Terminated):
         raise
     except (Exception, SystemExit) as error:
-        raise RunFailed(f"{doing} failed:\n{user_traceback(error)}") from error
+        # Python prints the cause as it is, so one that holds a secret is left out.
+        report = "".join(traceback.format_exception(error))
+        cause = error if redacted(report) == report else None
+        raise RunFailed(f"{doing} failed:\n{user_traceback(error)}") from cause
 
 
 def _import(source: str, workdir: str) -> Any:
@@ -85,11 +90,11 @@ def _import(source: str, workdir: str) -> Any:
     return sys.modules[name]
 
 
-def resolve(reference: Reference, workdir: str) -> Any:
+def resolve(reference: Reference, workdir: str, key: str = "env") -> Any:
     """The object that `module:Name` or `file.py:Name` stands for."""
     if callable(reference):
         return reference
-    source, _, name = reference.rpartition(":")
+    source, _, name = expanded(reference, key).rpartition(":")
     if not source or not name:
         raise JobError(f"{reference!r} should be module:Name or file.py:Name")
     module = _import(source, workdir)
@@ -103,7 +108,7 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
     """The registration that `job.env` names, or None if it names a class or a factory."""
     if callable(job.env):
         return None
-    source, _, name = job.env.rpartition(":")
+    source, _, name = expanded(job.env, "env").rpartition(":")
     if name.endswith(".py"):
         raise JobError(f"env: name the class or factory too, as {name}:MyEnv")
     if source and (callable(getattr(_import(source, job.workdir), name, None)) or name not in gymnasium.registry):
@@ -123,7 +128,7 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
 
 def registered(job: Job, spec: Any) -> Any:
     """The spec from `find_spec`, with all that could not travel."""
-    source = str(job.env).rpartition(":")[0]
+    source = str(expanded(job.env, "env")).rpartition(":")[0]
     if not source:
         return spec
     _import(source, job.workdir)
@@ -169,7 +174,7 @@ def _copied(value: Any) -> Any:
 
 def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) -> Any:
     """One wrapped environment. `spec` is from `find_spec`; `index` is unique among those alive in a run."""
-    kwargs = dict(job.env_kwargs)
+    kwargs = expanded(job.env_kwargs, "env_kwargs")
     limit = kwargs.pop("max_episode_steps", None) if spec else None
     if spec is None:
         creator = resolve(job.env, job.workdir)
@@ -186,9 +191,10 @@ def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) ->
         raise JobError(OLD_GYM if old else f"env: expected a gymnasium.Env, got {type(env).__name__}")
     with contextlib.ExitStack() as unwrapped:
         unwrapped.callback(env.close)
-        for wrapper in job.wrappers:
-            wrap = resolve(wrapper.name, job.workdir)
-            env = wrap(env, **check_arguments("a wrapper's kwargs", wrap, env, **wrapper.kwargs))
+        for place, wrapper in enumerate(job.wrappers):
+            wrap = resolve(wrapper.name, job.workdir, f"wrappers.{place}.name")
+            kwargs = expanded(wrapper.kwargs, f"wrappers.{place}.kwargs")
+            env = wrap(env, **check_arguments("a wrapper's kwargs", wrap, env, **kwargs))
             if not isinstance(env, gymnasium.Env):
                 raise JobError(f"wrappers: {wrapper.name} should return a gymnasium.Env, not {type(env).__name__}")
         unwrapped.pop_all()

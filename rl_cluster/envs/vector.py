@@ -14,6 +14,7 @@ from rl_cluster.envs.loading import INDEX_ARGUMENT, check_arguments, entry_point
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, import_extra
 from rl_cluster.job import Job
+from rl_cluster.variables import expanded
 
 BATCH_ARGUMENTS = {"num_envs", "batch_size", "autoreset_mode", "seed"}
 
@@ -34,7 +35,7 @@ def make_vector(job: Job, backend: str, spec: Any, size: int, **extra_kwargs: An
     if taken := BATCH_ARGUMENTS & job.env_kwargs.keys():
         raise Unfit(backend, f"env_kwargs sets {min(taken)}, which the back end must choose")
     make = {"native": _native, "ale": _ale, "envpool": Pool}[backend]
-    return make(job, spec and registered(job, spec), size, job.env_kwargs | extra_kwargs)
+    return make(job, spec and registered(job, spec), size, expanded(job.env_kwargs, "env_kwargs") | extra_kwargs)
 
 
 def _threads(job: Job) -> dict[str, int]:
@@ -84,18 +85,19 @@ class Pool:
 
     def __init__(self, job: Job, spec: None, size: int, kwargs: dict[str, Any]) -> None:
         envpool = import_extra("envpool", "backend: envpool", "envpool")
-        if job.env not in envpool.list_all_envs():
+        name = expanded(job.env, "env")
+        if name not in envpool.list_all_envs():
             raise Unfit("envpool", f"it has no task {job.env!r}; envpool.list_all_envs() names them")
         kwargs = _threads(job) | kwargs | {"num_envs": size}
         try:
-            task = envpool.make_spec(job.env, **kwargs)
+            task = envpool.make_spec(name, **kwargs)
         except TypeError as error:
             raise Unfit("envpool", f"env_kwargs do not fit {job.env}: {str(error).splitlines()[0]:.200}") from None
         if task.config.max_num_players > 1:
             raise Unfit("envpool", f"{job.env} has several players")
         self.single_observation_space = task.gymnasium_observation_space
         self.single_action_space = task.gymnasium_action_space
-        self._make = lambda seed: envpool.make_gymnasium(job.env, seed=seed, **kwargs)
+        self._make = lambda seed: envpool.make_gymnasium(name, seed=seed, **kwargs)
         self._pool: Any = None
 
     def reset(self, seed: int) -> Any:

@@ -1,27 +1,50 @@
 """The files of a run: writes that a crash cannot leave half done, and JSON."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from rl_cluster.errors import JobError
+from rl_cluster.job_file import dump_job, mode_of_copy
+
+# It goes with shipped code, since neither Ray nor a store keeps the modes of folders, and a fetch sees only files.
+FOLDER_MODES = ".rl-cluster-folders.json"
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
+def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """A new file has `mode`, less the umask, before it has any content."""
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        write_durably(partial, content.encode() if isinstance(content, str) else content)
+        partial.unlink(missing_ok=True)  # One that a crash left would keep its own mode.
+        write_durably(partial, content.encode() if isinstance(content, str) else content, mode)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_settings(path: Path, settings: dict[str, Any]) -> None:
+    """Writes a copy of a job, which is no more open than the job file, nor than the copy that it replaces."""
+    earlier = path.stat().st_mode if path.exists() else 0o666
+    write_atomically(path, dump_job(settings), mode_of_copy(settings) & (earlier | 0o600))
+
+
+def restore_folders(code: Path, modes: Path | None = None) -> None:
+    """Makes the empty folders of shipped code, and gives folders their modes. We stay able to remove them."""
+    modes = modes or code / FOLDER_MODES
+    for name, mode in (read_json(modes) if modes.is_file() else {}).items():
+        if code.resolve() in (folder := (code / name).resolve()).parents:
+            folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(PermissionError):  # Some mounts have no modes.
+                folder.chmod(mode & 0o777 | 0o700)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -12,9 +12,10 @@ from typing import Any
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
-from rl_cluster.job_file import dump_job, plain
-from rl_cluster.runs.files import as_json, read_json, write_atomically
+from rl_cluster.job_file import mode_of_copy, plain
+from rl_cluster.runs.files import as_json, read_json, write_atomically, write_settings
 from rl_cluster.runs.storage import movable
+from rl_cluster.variables import redacted, shown
 
 JOB, METRICS, SUMMARY = "job.yaml", "metrics.jsonl", "summary.json"
 RUN_FILES = (JOB, METRICS, SUMMARY, "checkpoints", "tensorboard")
@@ -77,11 +78,26 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 
 def write_job(path: Path, job: Job) -> None:
-    write_atomically(path / JOB, dump_job(movable(plain(job), path / JOB, path)))
+    settings = plain(job)
+    write_settings(path / JOB, movable(settings, path / JOB, path))
+    if job.network.trunk_kwargs:  # Every checkpoint holds a copy of them.
+        mode = mode_of_copy(settings)
+        (path / "checkpoints").mkdir(mode | (mode & 0o444) >> 2, exist_ok=True)
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:
-    write_atomically(path / SUMMARY, as_json(summary, indent=2))
+    write_atomically(path / SUMMARY, as_json(_without_secrets(summary), indent=2))
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    """Only prose and settings change: programs read the other text, whatever a variable happens to hold."""
+    if key == "values":
+        return shown(value)
+    if isinstance(value, dict):
+        return {name: _without_secrets(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item, key) for item in value]
+    return redacted(value) if isinstance(value, str) and key in ("error", "message", "verdict") else value
 
 
 class MetricsLog:
