@@ -41,6 +41,7 @@ file_mounts:
 rsync_exclude: [__pycache__]
 
 setup_commands:
+  - chmod 700 ~/.rl_cluster
   - sudo apt-get update && sudo apt-get install --yes python3-venv
   - test -d ~/.rl_cluster/venv || python3 -m venv ~/.rl_cluster/venv
   - ~/.rl_cluster/venv/bin/python -m pip install --quiet ~/.rl_cluster/source boto3
@@ -49,12 +50,14 @@ head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop
+  - install -d -m 700 /tmp/rl-$(id -un)
   - >-
     RAY_USAGE_STATS_REPORT_URL=disabled
     RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=5
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    --temp-dir=/tmp/rl-$(id -un)/ray --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
+  - install -d -m 700 /tmp/rl-$(id -un)
   - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -102,11 +102,13 @@ def fetch(
     address: Url = LOCAL,
 ) -> None:
     """Copy a submitted job's folder here, with its code, during or after the job."""
-    from rl_cluster.runs.storage import Source, Stored, copy_home
+    from rl_cluster.runs.files import restore_folders
+    from rl_cluster.runs.storage import CODE, Source, Stored, copy_home
 
     source: Source = Stored(name) if "/" in name else _service(address).folder(name)
     out = (out or Path("runs", source.name)).absolute()
     copy_home(source, out)
+    restore_folders(out / CODE)
     print(out)
     if (out / "checkpoints").exists():
         print(f"score it: {next_command('evaluate', out)}", file=sys.stderr)

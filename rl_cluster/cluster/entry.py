@@ -1,4 +1,4 @@
-"""What a submitted job runs on the head: `entry ID train|tune ...` or `entry ID resume STORAGE ...`."""
+"""What a submitted job runs on the head: `entry ID train|tune|resume`, and options for that command."""
 
 import json
 import os
@@ -7,18 +7,24 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rl_cluster.cluster.shipping import PACKAGE, SHIPPED_CODE
+from rl_cluster.cluster.handover import collect_from_submitter
+from rl_cluster.cluster.shipping import PACKAGE, SHIPPED_CODE, SHIPPED_MODES
 from rl_cluster.cluster.submission import INIT_FROM
 from rl_cluster.errors import JobError
+from rl_cluster.runs.files import read_json, restore_folders
 from rl_cluster.runs.storage import CODE, Stored, copy_home
 
 LINK = "rl-cluster"
+# Ray logs a job's command line, so the words of a continuation, which may hold a secret, come in this file.
+CONTINUATION = "continuation.json"
+VALUES_KEY = "RL_CLUSTER_VALUES_KEY"  # The variable that says where the head holds the values of `env_vars`.
 
 
 def main(words: list[str]) -> None:
     shipped = PACKAGE.parent
     runs = Path.home() / ".rl_cluster" / "runs"
     runs.mkdir(parents=True, exist_ok=True)
+    runs.parent.chmod(0o700)
     # The Jobs API returns no files, but the log API beside it follows links, behind the same token.
     # Ray unpacks what we ship in SESSION/runtime_resources/working_dir_files/.
     with suppress(FileExistsError):
@@ -27,14 +33,20 @@ def main(words: list[str]) -> None:
         return
     name, command, *rest = words
     folder = runs / name
+    if key := os.environ.pop(VALUES_KEY, None):
+        collect_from_submitter(key)
     if command == "resume":
-        storage, *overrides = rest
+        storage, *overrides = read_json(shipped / CONTINUATION)
         if storage:
             copy_home(Stored(storage), folder)
-        arguments = [str(folder), *overrides]
+            restore_folders(folder / CODE)
+        arguments = [str(folder), *overrides, *rest]
     else:
         SHIPPED_CODE.mkdir(exist_ok=True)
+        restore_folders(SHIPPED_CODE, SHIPPED_MODES)
         shutil.copytree(SHIPPED_CODE, folder / CODE)
+        with suppress(FileNotFoundError):  # For a fetch.
+            shutil.copy(SHIPPED_MODES, folder / CODE)
         paths = {"workdir": folder / CODE, "init_from": folder / CODE / INIT_FROM}
         overrides = [f"{key}={json.dumps(str(path))}" for key, path in paths.items() if path.exists()]
         arguments = [str(shipped / "job.yaml"), "--out", str(folder), *overrides, *rest]

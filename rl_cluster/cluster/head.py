@@ -36,7 +36,8 @@ def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> 
     from rl_cluster.cluster.jobs import Service
 
     with tempfile.TemporaryDirectory(prefix="rl-", dir="/tmp") as scratch:
-        node = _start_node(port, usable_cores() if cpus is None else cpus, scratch)
+        # Each worker opens Ray's folder to all users, so it lies inside a private one.
+        node = _start_node(port, usable_cores() if cpus is None else cpus, f"{scratch}/ray")
         try:
             ended = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shlex
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +21,16 @@ import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
-from rl_cluster.cluster.entry import LINK
+from rl_cluster.cluster.entry import CONTINUATION, LINK, VALUES_KEY
+from rl_cluster.cluster.handover import listed_values
 from rl_cluster.cluster.shipping import runtime_env
 from rl_cluster.cluster.submission import Submission, checked_resume
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import make_job, parse_overrides
+from rl_cluster.runs.folder import JOB
 from rl_cluster.runs.storage import READERS, Source, Stored
+from rl_cluster.variables import variables_in
 
 SAVE_SECONDS = 60  # How long a stopped job may take to save before Ray kills it.
 POLL_SECONDS = 0.3
@@ -95,13 +99,40 @@ class Service(JobSubmissionClient):
             self.delete_job(job)
 
     def _launch(self, ray_id: str | None, words: list[str], job: Job, files: dict[str, bytes]) -> str:
-        """`words` are for entry.py. A job that brings no files has its code on the head already."""
-        with runtime_env(job, bool(files), files) as env:
+        """`words` are for entry.py. Only a new job brings its code; a continued one has it on the head."""
+        values = listed_values(job)
+        self._check_unlisted(job)
+        with runtime_env(job, JOB in files, files) as env:
+            if values:
+                env["env_vars"][VALUES_KEY] = self._deposit(json.dumps(values).encode())
             env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"] = str(SAVE_SECONDS)
             address = ["--address", "auto"] if words and (job.workers or job.tune is not None) else []
             command = shlex.join(["exec", "python", "-m", "rl_cluster.cluster.entry", *words, *address])
             metadata = {LINK: words[0]} if words else None
             return self.submit_job(entrypoint=command, submission_id=ray_id, runtime_env=env, metadata=metadata)
+
+    def _deposit(self, content: bytes) -> str:
+        """Leaves `content` in the head's memory, as a package that no node fetches, and returns its key."""
+        name = f"rl-cluster-{secrets.token_hex(8)}.zip"
+        if not (response := self._do_request("PUT", f"/api/packages/gcs/{name}", data=content)).ok:
+            self._raise_error(response)
+        return f"gcs://{name}"
+
+    def _check_unlisted(self, job: Job) -> None:
+        """A variable that `env_vars` does not list is not sent, so the head must have its own."""
+        used = job.variables() | variables_in({"pip": job.pip})
+        if not (unlisted := [name for name in used if name not in job.env_vars]):
+            return
+        probe = self.submit_job(entrypoint="; ".join(f'test "${{{name}+set}}" || echo "{name}"' for name in unlisted))
+        self._wait(probe)
+        lines = self.get_job_logs(probe).splitlines()
+        self.delete_job(probe)
+        if unset := [name for name in unlisted if name in lines]:
+            raise JobError(
+                f"{used[unset[0]]} needs the environment variable {unset[0]}, which the cluster's head does not have. "
+                f"To send yours, add env_vars: [{', '.join([*job.env_vars, *unset])}]"
+            )
+        print(f"not in env_vars, so the head's own values are used: {', '.join(unlisted)}", file=sys.stderr)
 
     def _wait(self, ray_id: str, stopping: bool = False) -> None:
         deadline = time.monotonic() + 2 * SAVE_SECONDS
@@ -140,11 +171,13 @@ class Service(JobSubmissionClient):
         if attempts and not attempts[-1].status.is_terminal():
             raise JobError(f"{source.name} is still {attempts[-1].status}; stop it first")
         job = checked_resume(source, parse_overrides(words))
+        listed_values(job)
         storage = run if isinstance(source, Stored) else ""
         self._expose_runs()
         if storage and self.files(f"{source.name}/job.yaml"):
             raise JobError(f"this head has that run already; continue it with --resume {source.name}")
-        self._launch(f"{source.name}.{len(attempts) + 1}", [source.name, "resume", storage, *words], job, {})
+        files = {CONTINUATION: json.dumps([storage, *words]).encode()}
+        self._launch(f"{source.name}.{len(attempts) + 1}", [source.name, "resume"], job, files)
         return source.name
 
     def folder(self, name: str) -> "HeadFolder":

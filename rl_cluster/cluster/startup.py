@@ -18,6 +18,7 @@ import ray
 from ray._private import node, ray_constants, services, utils
 
 from rl_cluster.cluster.capacity import shortage
+from rl_cluster.cluster.handover import offered_to_workers
 from rl_cluster.cluster.shipping import runtime_env
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
@@ -40,11 +41,11 @@ IDLE_AGENT = "sh -c cat"
 @contextlib.contextmanager
 def ray_running(job: Job, address: str | None) -> Iterator[None]:
     """Uses the Ray that the caller has started, or the cluster at `address`, or starts one and stops it."""
-    if ray.is_initialized():
-        yield
-        return
+    job.require_variables()
     with contextlib.ExitStack() as stack:
-        if address:
+        if ray.is_initialized():
+            pass
+        elif address:
             stack.callback(ray.shutdown)
             connect(job, address)
         else:
@@ -54,6 +55,7 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
             # Trials that train in their own process can import Tune while the driver does.
             module = "tune" if job.tune and not job.workers else "actors"
             stack.enter_context(embedded_ray(job.worker_range[0] + 1, preload=module))
+        stack.enter_context(offered_to_workers(job))
         yield
 
 
@@ -124,7 +126,7 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
                 address="local",
                 num_cpus=cpus,
                 include_dashboard=False,
-                _temp_dir=folder,
+                _temp_dir=f"{folder}/ray",  # Each worker opens it to all users, so it lies inside a private one.
                 _system_config={
                     "preload_python_modules": [f"rl_cluster.cluster.{preload}"],
                     "enable_metrics_collection": False,

@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+import os
 import re
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rl_cluster.cluster.handover import listed_values
 from rl_cluster.cluster.shipping import SHIPPED_CODE
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import dump_job, make_job, read_settings, with_overrides
+from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, with_overrides
 from rl_cluster.runs.folder import JOB, SUMMARY, read_summary
 from rl_cluster.runs.storage import Source, refuse_password
 
@@ -69,12 +71,15 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
 def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
     settings = read_settings(path) if path else {}
     job, design = _whole_job(settings, overrides)
+    listed_values(job)
     from rl_cluster.runs.checkpoints import load_checkpoint
     from rl_cluster.runs.preparation import prepare
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            if design:
+            if unset := sorted(job.variables().keys() - os.environ.keys()):
+                print(f"{unset[0]} is not set here, so the cluster will check the environment")
+            elif design:
                 from rl_cluster.cluster.sweeping import check_environments
 
                 check_environments(design)
@@ -85,7 +90,8 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
             raise
         print("the environment needs the job's pip packages, so the cluster will check it", file=sys.stderr)
     # The keys go as the user gave them, so that the defaults are the head's.
-    files = {"job.yaml": dump_job(with_overrides(settings, overrides)).encode()}
+    paths = {key: getattr(job, key) for key in PATH_KEYS if key in overrides}  # The head cannot resolve them.
+    files = {JOB: dump_job(with_overrides(settings, overrides | paths)).encode()}
     if job.init_from:
         checkpoint = load_checkpoint(Path(job.init_from)).path
         for file in checkpoint.iterdir():

@@ -65,6 +65,71 @@ def test_data_outside_the_folder_is_refused(tmp_path):
     assert sent(job, env_kwargs={"tiles": ["..", "../"]})
 
 
+KEYS = ["credentials.json", "data/server.PEM", "id_ed25519", "prod.env", "wandb_api_key.txt", "secrets"]
+PROJECT = {"job.yaml", "my_env.py", "helper.py", "data/map.csv"}
+
+
+@pytest.fixture
+def private_project(tmp_path):
+    job = write_project(tmp_path / "project")
+    for name in [*KEYS, "notes.txt", "vault/plan.txt", ".aws/config", ".aws/cache", "../outside/map.csv"]:
+        put(job.parent / name)
+    (job.parent / "notes.txt").chmod(0o640)
+    (job.parent / "vault").chmod(0o700)
+    for link, target in {"maps": "../outside", "plan": "vault/plan.txt", "alias.py": "helper.py"}.items():
+        (job.parent / link).symlink_to(target)
+    return job
+
+
+def test_keys_private_files_and_links_out_stay_behind_and_are_listed(private_project, capsys):
+    harmless = {"secret_door.py", "key.png", "tokens.json", "monkey.txt"}
+    for name in harmless:
+        put(private_project.parent / name)
+    assert sent(private_project) == PROJECT | harmless | {"alias.py"}
+    said = capsys.readouterr().err
+    assert all(name in said for name in [*KEYS, "job): notes.txt, vault", "workdir): maps", "behind): plan", "include"])
+
+
+def test_privacy_is_measured_against_the_job_file(private_project):
+    private_project.chmod(0o640)
+    assert sent(private_project) - PROJECT == {"alias.py", "notes.txt"}
+
+
+def test_include_sends_what_it_names_and_nothing_beside_it(private_project):
+    more = sent(private_project, include=["./credentials.json", "*/*.PEM", "maps/", ".aws/config"]) - PROJECT
+    assert more == {"alias.py", "credentials.json", "data/server.PEM", "maps/map.csv", ".aws/config"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"include": ["credential.json"]}, "there is no credential.json"),
+        ({"include": ["../outside"]}, "should name something inside"),
+        ({"wrappers": ["vault/plan.py:Wrap"]}, r"would stay behind \(more private.*include: \[vault/plan.py\]"),
+        ({"env_vars": ["NOT_SET_HERE"]}, "env_vars needs the environment variable NOT_SET_HERE"),
+    ],
+)
+def test_a_job_that_would_lack_something_is_not_sent(private_project, overrides, message):
+    with pytest.raises(JobError, match=message):
+        sent(private_project, **overrides)
+
+
+def test_files_that_only_a_variable_or_the_evaluation_names_are_sent(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAP_FILE", "data/map.csv")
+    job = write_project(tmp_path)
+    assert sent(job, env="Installed-v0", env_kwargs={"map": "${MAP_FILE}"}) == PROJECT
+    assert sent(job, env="Installed-v0", evaluation={"env": "my_env.py:make"}) == PROJECT
+
+
+def test_pip_is_left_to_read_its_variables_and_ray_is_told_no_others(monkeypatch):
+    monkeypatch.setenv("index_token", "for-pip")
+    monkeypatch.setenv("SIM_LICENCE", "for-the-simulator")
+    keys = {"pip": ["sim @ https://${index_token}@host/sim.whl"], "env_vars": ["index_token", "SIM_LICENCE"]}
+    with runtime_env(load_job(None, {"env": "CartPole-v1"} | keys)) as env:
+        assert env["pip"] == ["sim @ https://${INDEX_TOKEN}@host/sim.whl"]
+        assert env["env_vars"] == {"INDEX_TOKEN": "for-pip"}
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -100,4 +165,8 @@ def test_cluster_files_pass_rays_schema_and_keep_the_door_shut(name):
     validate_config(config)
     assert config["auth_mode"] == "token"
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert "--temp-dir=/tmp/rl-$(id -un)/ray" in config["head_start_ray_commands"][-1]
+    assert all(
+        "install -d -m 700 /tmp/rl-$(id -un)" in config[f"{node}_start_ray_commands"] for node in ("head", "worker")
+    )
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())

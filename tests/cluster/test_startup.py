@@ -48,3 +48,9 @@ def test_it_listens_on_loopback_only_and_a_run_uses_the_callers_ray(ray_here, tr
     ours = {process.pid for process in [psutil.Process(), *psutil.Process().children(recursive=True)]}
     sockets = [each for each in psutil.net_connections() if each.pid in ours and each.status == psutil.CONN_LISTEN]
     assert sockets and all(is_loopback(each.laddr.ip) for each in sockets)
+
+
+def test_its_folders_are_the_users_alone(ray_here):
+    session = Path(ray._private.worker.global_worker.node.get_session_dir_path())
+    ray.get(ray.remote(lambda: None).remote())  # A worker has started, and has opened Ray's own folders.
+    assert session.parents[1].name.startswith("rl") and session.parents[1].stat().st_mode & 0o777 == 0o700
