@@ -126,7 +126,7 @@ def recovery(network: Network) -> dict:
         wait_until(lambda seen=seen: step_times(one.path("/tmp")).keys() > seen.keys(), "a successor steps")
         seen = step_times(one.path("/tmp"))
         replaced.append(seen[max(seen)][0] - killed)
-    [log] = network.hosts["head"].path("/tmp/ray").glob(f"session_2*/logs/job-driver-{name}.log")
+    [log] = network.hosts["head"].path("/tmp").glob(f"rl-*/ray/session_2*/logs/job-driver-{name}.log")
     lost = time.time()
     network.power_off("one")
     wait_until(lambda: log.read_text().count("is being replaced") > 3, "the loss is reported")

@@ -11,6 +11,7 @@ from rl_cluster.envs.task import Task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 from rl_cluster.job_file import plain
+from rl_cluster.variables import escaped
 
 SPACES = ("observation_space", "action_space")
 
@@ -41,10 +42,13 @@ class Architecture:
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return plain(values | {name: describe(values[name]) for name in SPACES})
+        return plain(values | {name: describe(values[name]) for name in SPACES} | {"variables": True})
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Architecture":
+        stored = dict(stored)
+        if not stored.pop("variables", False):  # To release 0.1.0, `${NAME}` was text.
+            stored |= {key: escaped(stored[key]) for key in ("trunk", "trunk_kwargs")}
         return Architecture(**stored | {name: rebuild(stored[name]) for name in SPACES})
 
     def check_fits(self, task: Task) -> None:

@@ -22,6 +22,7 @@ from rl_cluster.cli.arguments import (
 )
 from rl_cluster.cli.results import describe_evaluation, describe_run, working
 from rl_cluster.errors import JobError, RunFailed, Terminated
+from rl_cluster.secrecy import redact_stream
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -121,6 +122,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Until a run takes the signal over, leave by an exception, so that environments are closed.
     signal.signal(signal.SIGTERM, _terminate)
+    redact_stream(sys.stderr)
     try:
         app(prog_name="rl-cluster")
     except (JobError, RunFailed) as error:

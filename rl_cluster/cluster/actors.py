@@ -13,6 +13,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from rl_cluster.cluster.handover import collect_from_driver
 from rl_cluster.cluster.shipping import workdir_here
 from rl_cluster.envs.batch import Halted, Watch
 from rl_cluster.envs.loading import users_code, working_in
@@ -44,6 +45,7 @@ def pack(plan: Plan) -> Parcel:
 def unpacked(parcel: Parcel) -> Iterator[Plan]:
     workdir, path, content = parcel
     sys.path += [entry for entry in path if entry not in sys.path]
+    collect_from_driver()
     workdir = workdir_here(workdir)
     with working_in(workdir):
         plan = pickle.loads(content)

@@ -20,6 +20,7 @@ from ray import cloudpickle, tune
 from ray.tune.execution.class_cache import _ActorClassCache
 
 from rl_cluster.cluster.capacity import live_nodes, may_grow, shortage
+from rl_cluster.cluster.handover import collect_from_driver
 from rl_cluster.cluster.team import PATIENCE_SECONDS, PLACING_SECONDS
 from rl_cluster.cluster.trainable import DRIVER_BYTES, Trainable
 from rl_cluster.envs.loading import working_in
@@ -47,6 +48,7 @@ class _LegTrainable(Trainable):
     def job_of(cls, config: dict[str, Any]) -> Job:
         """The job may name the user's classes, and environments that only their script has registered."""
         sys.path += [entry for entry in config["path"] if entry not in sys.path]
+        collect_from_driver()
         with working_in(config["workdir"]):
             job, specs = pickle.loads(config["job"])
         gymnasium.registry.update({spec.id: spec for spec in specs if spec.id not in gymnasium.registry})

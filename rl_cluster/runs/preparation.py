@@ -42,6 +42,7 @@ class Prepared(NamedTuple):
 
 def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     """A new run."""
+    job.require_variables()
     _check_device(job)
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
@@ -128,6 +129,7 @@ def reopen(path: Path, job: Job, kind: str = "latest", first_env_index: int = 0)
 
 
 def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
+    job.require_variables()
     _check_device(job)
     plan, checkpoint = reopen(path, job, first_env_index=first_env_index)
     if plan.architecture.shared and job.separate_critic:

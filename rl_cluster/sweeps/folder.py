@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import EvaluationSettings, Job, Stop
-from rl_cluster.job_file import PYTHON_OBJECT, dump_job, plain, read_settings, with_overrides
-from rl_cluster.runs.files import as_json, read_json, write_atomically
+from rl_cluster.job_file import PYTHON_OBJECT, mode_of_copy, plain, read_settings, with_overrides
+from rl_cluster.runs.files import as_json, read_json, write_atomically, write_settings
 from rl_cluster.runs.folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
 from rl_cluster.secrecy import redacted
@@ -16,6 +16,7 @@ from rl_cluster.sweeps.defaults import Defaults, differences
 from rl_cluster.sweeps.design import Design, Values, checked_tune
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 from rl_cluster.sweeps.identity import ADJUSTABLE, goal_of
+from rl_cluster.variables import escaped
 
 FORMAT = 1
 INDEX, SCORES = "sweep.json", "scores.json"
@@ -60,6 +61,8 @@ def read_index(path: Path) -> tuple[list[Configuration], Defaults]:
     index = read_json(path / INDEX)
     if (found := index.get("format")) != FORMAT:
         raise JobError(f"{path} has sweep format {found}, and this rl_cluster reads format {FORMAT}; upgrade it")
+    if "defaults" not in index:  # Release 0.1.0 wrote it, and to that `${NAME}` was text.
+        index = escaped(index)
     return [Configuration(**entry) for entry in index["configurations"]], Defaults(
         index.get("defaults", FIRST_DEFAULTS)
     )
@@ -217,7 +220,8 @@ class Sweep:
 
     def save_index(self) -> None:
         index = {"format": FORMAT, "configurations": list(map(vars, self._index))}
-        write_atomically(self.path / INDEX, as_json(index | {"defaults": self.design.defaults.table}))
+        content = as_json(index | {"defaults": self.design.defaults.table})
+        write_atomically(self.path / INDEX, content, mode_of_copy(self.design.settings))  # It holds the drawn values.
 
     def save_job(self) -> None:
         design, job = self.design, self.design.jobs[0]
@@ -229,7 +233,7 @@ class Sweep:
         self.write_job(self.path / JOB, with_overrides(design.settings, pinned))
 
     def write_job(self, file: Path, settings: dict[str, Any]) -> None:
-        write_atomically(file, dump_job(movable(settings, file, self.path)))
+        write_settings(file, movable(settings, file, self.path))
 
     def make_trials_movable(self) -> None:
         """A trial does not know that its code may lie in the sweep's folder."""

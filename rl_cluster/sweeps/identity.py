@@ -7,6 +7,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import plain, with_overrides
 from rl_cluster.sweeps.defaults import Defaults, Settings, defaults_of, differences
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
+from rl_cluster.variables import as_first_written
 
 # These leave what a trial has learned so far as it is, so they can change when a sweep goes on.
 ADJUSTABLE = {"tune", "stop", "evaluation", "workdir", "storage", "pip", "checkpoint_seconds", "step_timeout"}
@@ -19,7 +20,7 @@ def _digest(value: Any) -> str:
     def ordered(item: Any) -> Any:
         return sorted((str(key), ordered(part)) for key, part in item.items()) if isinstance(item, dict) else item
 
-    return hashlib.sha256(repr([ordered(part) for part in value]).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr([ordered(part) for part in as_first_written(value)]).encode()).hexdigest()[:16]
 
 
 def _without_later_defaults(settings: Settings, first: Settings, defaults: Settings) -> Settings:

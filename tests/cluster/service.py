@@ -40,11 +40,12 @@ def free_port():
 
 
 class Head:
-    def __init__(self, home, cpus=2):
+    def __init__(self, home, cpus=2, **variables):
+        self.home = home
         self.token, port = load_or_create_cluster_token(), free_port()
         self.process = psutil.Popen(
             [*COMMAND, "head", "--port", str(port), "--cpus", str(cpus)],
-            env=os.environ | {"HOME": str(home), "RAY_AUTH_TOKEN": self.token},
+            env=os.environ | {"HOME": str(home), "RAY_AUTH_TOKEN": self.token} | variables,
             stdout=subprocess.PIPE,
             text=True,
         )

@@ -3,19 +3,23 @@ import os
 import shutil
 import subprocess
 import zipfile
+from pathlib import Path
 
 import psutil
 import pytest
 
 import rl_cluster
+from rl_cluster.cluster.jobs import Service
 from rl_cluster.errors import JobError
 from rl_cluster.runs.folder import read_metrics, read_summary
 from tests.cluster.service import COMMAND, Head, free_port, write_project
+from tests.commands import rl_cluster as command
+from tests.secretive import SECRET, holding, write_secretive
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    with Head(tmp_path_factory.mktemp("home")) as head:
+    with Head(tmp_path_factory.mktemp("home"), HEADS_KEY=SECRET) as head:
         yield head
 
 
@@ -78,6 +82,7 @@ def test_a_job_that_cannot_fit_fails_and_says_why(head, job):
     [
         (["submit", "JOB", "env=my_env.py:mkae"], "no class or function 'mkae'"),
         (["submit", "JOB", "gama=0.9"], "did you mean gamma"),
+        (["submit", "JOB", "env_vars=[NOT_SET_HERE]"], "env_vars needs the environment variable NOT_SET_HERE"),
         (["status", "nonesuch"], "no job 'nonesuch'"),
         (["logs", "*"], r"no job '\*'"),
     ],
@@ -96,6 +101,81 @@ def test_the_head_wants_its_token(head, tmp_path, token):
     assert result.returncode == 2
     assert "token is missing or wrong" in result.stderr
     assert "wrong-token" not in result.stderr and "Traceback" not in result.stderr
+
+
+FUSSY = """import os, subprocess
+from locked import Locked, check
+check(os.environ["SIM_LICENCE"])
+def make(**kwargs):
+    assert subprocess.check_output("./tool.sh") == b"ran\\n" and os.listdir("results") == []
+    assert [os.stat(name).st_mode & 0o777 for name in ("vault", "vault/credentials.json")] == [0o700, 0o600]
+    return Locked(**kwargs)
+"""
+
+
+@pytest.fixture
+def fussy_job(tmp_path, monkeypatch):
+    """Its environment starts only with its variables, its empty folder, and its files' modes."""
+    job = write_secretive(tmp_path / "fussy")
+    for name in ("results", "vault"):
+        (job.parent / name).mkdir(0o700 if name == "vault" else 0o755)
+    files = {"fussy.py": (FUSSY, 0o644), "tool.sh": ("#!/bin/sh\necho ran", 0o755)}
+    for name, (text, mode) in (files | {"vault/credentials.json": ("{}", 0o600), "id_rsa": ("", 0o644)}).items():
+        (job.parent / name).write_text(text)
+        (job.parent / name).chmod(mode)
+    text = job.read_text().replace("locked.py:Locked", "fussy.py:make")
+    job.write_text(f"{text}env_vars: [SIM_KEY, SIM_LICENCE]\ninclude: [vault]\n")
+    monkeypatch.setenv("SIM_KEY", SECRET)
+    monkeypatch.setenv("SIM_LICENCE", SECRET)
+    return job
+
+
+def ray_folder(head):
+    words = (word for child in head.process.children() for word in child.cmdline())
+    return Path(next(word for word in words if word.startswith("--temp_dir=")).partition("=")[2])
+
+
+def test_variables_and_modes_reach_the_workers_and_secrets_stay_nowhere(head, fussy_job, monkeypatch):
+    name = head("submit", fussy_job)
+    assert head.until(name)["status"] == "SUCCEEDED", head("logs", name)
+    run = head.home / ".rl_cluster/runs" / name
+    assert not (run / "code/id_rsa").exists() and (run / "code/vault").stat().st_mode & 0o777 == 0o700
+    changes = ["stop.steps=1e6", "env_kwargs.steps_allowed=9", "env_kwargs.password=hunter22", "workers=0"]
+    head("submit", "--resume", name, *changes)
+    status = head.until(name)
+    assert "the key has expired" in status["message"]
+    told = json.dumps(status) + head("logs", name) + repr(Service(head.url).list_jobs())
+    assert "s3cr3t" not in told and "hunter22" not in told
+    assert holding("s3cr3t", head.home) == holding("s3cr3t", ray_folder(head)) == []
+    folders = [head.home / ".rl_cluster", ray_folder(head).parent]
+    assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700] * 2
+    monkeypatch.delenv("SIM_LICENCE")
+    with pytest.raises(JobError, match="SIM_LICENCE, which is not set"):
+        head("submit", "--resume", name)
+
+
+def test_an_unlisted_variable_that_the_head_lacks_is_refused(head, fussy_job):
+    with pytest.raises(JobError, match=r"head does not have.*env_vars: \[SIM_LICENCE, SIM_KEY\]"):
+        head("submit", fussy_job, "env_vars=[SIM_LICENCE]")
+
+
+@pytest.mark.slow
+def test_a_submitted_sweep_reads_an_unlisted_variable_on_the_head(head, fussy_job, tmp_path):
+    name = head("submit", fussy_job, "env_kwargs.key=${HEADS_KEY}", "tune.space.gamma=[0.9]", "tune.seeds=1")
+    assert head.until(name)["trials_scored"] == 1, head("logs", name)
+    assert holding("s3cr3t", head.home) == holding("s3cr3t", ray_folder(head)) == []
+    head("fetch", name, "--out", tmp_path / "fetched")
+    assert (tmp_path / "fetched/code/results").is_dir()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["train"], ["tune", "tune.seeds=1"]])
+def test_variables_reach_the_workers_at_an_address(head, fussy_job, tmp_path, words):
+    verb, *keys = words
+    keys += ["env_vars=[SIM_LICENCE]", "--out", "run", "--address", head.ray_address]
+    result = command(verb, fussy_job, *keys, cwd=tmp_path, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=head.token)
+    assert result.returncode == 0, result.stderr
+    assert holding("s3cr3t", tmp_path / "run") == holding("s3cr3t", ray_folder(head)) == []
 
 
 def test_the_head_listens_on_loopback_only(head):
@@ -122,7 +202,8 @@ def test_a_job_starts_from_weights_that_only_the_user_has(head, job, train, tmp_
 
 
 @pytest.mark.slow
-def test_a_job_brings_its_own_pip_packages(head, job, tmp_path):
+def test_a_job_brings_its_own_pip_packages(head, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("wheels", str(tmp_path))
     wheel = tmp_path / "helper-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.write(job.parent / "helper.py", "helper.py")
@@ -130,7 +211,8 @@ def test_a_job_brings_its_own_pip_packages(head, job, tmp_path):
         archive.writestr("helper-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         archive.writestr("helper-1.dist-info/RECORD", "")
     (job.parent / "helper.py").unlink()
-    words = ["submit", str(job), f"pip={json.dumps(['--no-index', str(wheel)])}", "--address", head.url]
+    pip = json.dumps(["--no-index", f"${{wheels}}/{wheel.name}"])
+    words = ["submit", str(job), f"pip={pip}", "env_vars=[wheels]", "--address", head.url]
     name = subprocess.check_output([*COMMAND, *words], text=True).strip()
     assert head.until(name, timeout=600)["status"] == "SUCCEEDED", head("logs", name)
 

@@ -104,7 +104,7 @@ def test_a_copy_finds_its_own_code(tmp_path, workdir):
     (tmp_path / "name").mkdir()
     (tmp_path / "name" / "job.yaml").write_text(f"workdir: {workdir}")
     copy_home(Stored(str(tmp_path / "name")), tmp_path / "copy")
-    assert (tmp_path / "copy" / "job.yaml").read_text() == "workdir: code\n"
+    assert (tmp_path / "copy" / "job.yaml").read_text().endswith("\nworkdir: code\n")
 
 
 @pytest.mark.parametrize(

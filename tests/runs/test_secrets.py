@@ -1,0 +1,133 @@
+"""Variables and secrets in runs that train on this machine."""
+
+import json
+import os
+import shutil
+import stat
+import traceback
+from pathlib import Path
+
+import pytest
+import ray
+
+import rl_cluster
+from rl_cluster import JobError, RunFailed
+from rl_cluster.envs.loading import find_spec
+from rl_cluster.envs.vector import make_vector
+from rl_cluster.job_file import load_job
+from tests.commands import rl_cluster as command
+from tests.secretive import SECRET, holding, write_secretive
+
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIM_KEY", SECRET)
+    return write_secretive(tmp_path / "project")
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_variables_reach_the_users_code_and_no_file(train, job, monkeypatch):
+    monkeypatch.setenv("SIM_NAME", "Locked")
+    given = {"key": "${SIM_KEY}"}
+    run = train(
+        job,
+        env="locked.py:${SIM_NAME}",
+        wrappers=[{"name": "locked.py:wrap", "kwargs": given}],
+        network={"trunk": "locked.py:trunk", "trunk_kwargs": given},
+    )
+    assert run.summary["return_mean"] == rl_cluster.evaluate(run, 1)["mean_return"] == 1
+    assert rl_cluster.load_policy(run, latest=True).act(0) in (0, 1)
+    rl_cluster.report(run)
+    assert holding(SECRET, run.path) == []
+    monkeypatch.delenv("SIM_KEY")
+    with pytest.raises(JobError, match=r"network\.trunk_kwargs\.key needs the environment variable SIM_KEY"):
+        rl_cluster.load_policy(run, latest=True)
+
+
+def test_a_vector_back_end_gets_expanded_arguments(monkeypatch):
+    monkeypatch.setenv("DRAWING", "rgb_array")
+
+    job = load_job(None, {"env": "CartPole-v1", "env_kwargs.render_mode": "${DRAWING}"})
+    assert make_vector(job, "native", find_spec(job), 2).render_mode == "rgb_array"
+
+
+@pytest.mark.parametrize("key", ["env_kwargs.key", "evaluation.env_kwargs.key", "storage", "init_from", "workdir"])
+def test_an_unset_variable_is_refused_before_anything_is_written(train, job, tmp_path, key):
+    with pytest.raises(JobError, match=f"{key} needs the environment variable NOT_SET_HERE"):
+        train(job, **{key: "${NOT_SET_HERE}"})
+    assert [path.name for path in tmp_path.iterdir()] == ["project"]
+
+
+def test_workers_get_a_variable_that_was_set_after_ray_had_started(ray_here, train, job):
+    assert train(job, workers=1).summary["return_mean"] == 1
+    assert ray.experimental.internal_kv._internal_kv_list("rl-cluster-variables") == []
+
+
+def test_a_sweep_reads_variables_and_shows_no_secret(ray_here, job, tmp_path):
+    job.chmod(0o600)
+    tune = {"space": {"env_kwargs.password": ["first-password", "second-password"]}, "seeds": 1}
+    sweep = rl_cluster.tune(job, out=tmp_path / "sweep", workers=0, tune=tune, progress=False)
+    assert [row["score"] for row in sweep.summary["ranking"]] == [1, 1]
+    rl_cluster.report(sweep)
+    assert holding(SECRET, sweep.path) == []
+    copies = holding("-password", sweep.path)
+    assert {path.name for path in copies} == {"job.yaml", "best.yaml", "best-2.yaml"}
+    assert set(map(mode, copies)) == {0o600}
+
+
+@pytest.mark.parametrize("key", ["${SIM_KEY}", SECRET])
+def test_a_failure_that_quotes_a_secret_is_printed_and_stored_without_it(job, tmp_path, key):
+    words = [f"env_kwargs.key={key}", "env_kwargs.steps_allowed=50", "workers=0", "--out", "run"]
+    result = command("train", job, *words, cwd=tmp_path)
+    assert result.returncode == 1 and "the key has expired" in result.stderr and "logging in with" in result.stderr
+    assert SECRET not in result.stdout + result.stderr
+    assert "the key has expired" in json.loads((tmp_path / "run/summary.json").read_text())["error"]
+    assert holding(SECRET, tmp_path / "run") == [tmp_path / "run/job.yaml"] * (key == SECRET)
+
+
+def test_python_prints_no_secret_through_the_cause_of_an_error(train, job):
+    with pytest.raises(RunFailed, match=r"expired: '\$\{SIM_KEY\}'") as failure:
+        train(job, **{"env_kwargs.steps_allowed": 0})
+    assert SECRET not in "".join(traceback.format_exception(failure.value))
+
+
+@pytest.mark.parametrize("original", [0o600, 0o640, 0o644])
+def test_a_copy_of_the_job_is_as_open_as_the_job_file(train, job, original):
+    job.chmod(original)
+    umask = os.umask(0o002)
+    try:
+        run = train(job, network={"trunk": "locked.py:trunk", "trunk_kwargs": {"key": "${SIM_KEY}"}})
+        rl_cluster.resume(run, progress=False, **{"stop.steps": 1000})
+        again = train(run.path / "job.yaml")
+    finally:
+        os.umask(umask)
+    assert mode(run.path / "job.yaml") == mode(again.path / "job.yaml") == original
+    assert mode(run.path / "checkpoints") & 0o666 == original
+
+
+def test_a_job_that_spells_out_a_secret_is_stored_privately(train, job):
+    assert mode(train(job, **{"env_kwargs.password": "hunter22"}).path / "job.yaml") == 0o600
+
+
+def test_the_trunk_of_a_first_release_checkpoint_keeps_its_text(train, job):
+    """The run is made to look as release 0.1.0 stored it."""
+    run = train(job, network={"trunk": "locked.py:labelled", "trunk_kwargs": {"label": "$${SIM_KEY}"}}).path
+    for file in run.glob("checkpoints/*/state.json"):
+        file.write_text(file.read_text().replace("$$", "$").replace(', "variables": true', ""))
+    assert rl_cluster.load_policy(run, latest=True).act(0) in (0, 1)
+
+
+def test_a_fetched_run_of_the_first_release_keeps_its_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("LABEL", "x")
+    assert command("fetch", STORED / "image", "--out", tmp_path / "run", cwd=tmp_path).returncode == 0
+    assert rl_cluster.evaluate(tmp_path / "run", 1)["info"]["label"] == len("${LABEL} $${LABEL}")
+
+
+def test_a_users_own_job_beside_checkpoints_has_variables(job):
+    shutil.copytree(STORED / "a3c/checkpoints", job.parent / "checkpoints")
+    assert load_job(job).variables() == {"SIM_KEY": "env_kwargs.key"}
