@@ -17,6 +17,7 @@ from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
+from rl_cluster.runs.mirror import check_storage, mirrored
 from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import (
     Prepared,
@@ -28,7 +29,6 @@ from rl_cluster.runs.preparation import (
     stored_job,
 )
 from rl_cluster.runs.signals import stop_requests
-from rl_cluster.runs.storage import mirrored
 from rl_cluster.runs.video import record_video
 from rl_cluster.sweeps.folder import is_sweep
 from rl_cluster.training.plan import Plan
@@ -69,6 +69,7 @@ def train(
 def train_job(job: Job, out: Location | None, address: str | None, progress: bool) -> Run:
     if out is not None:
         refuse_if_taken(Path(out))
+    check_storage(job, None if out is None else Path(out))
     prepared = prepare(job)
     with contextlib.ExitStack() as stack:
 
@@ -113,12 +114,14 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
         return tune_job(folder / JOB, overrides, folder, address, progress)
     job = stored_job(folder, overrides)
     with contextlib.closing(FolderLock(folder)):
+        check_storage(job, folder)
         prepared = prepare_resume(folder, job)
         if reason := already_reached(prepared):
             if overrides:
                 raise JobError(f"this run has already reached stop.{reason}; raise it, or set stop.{reason}=null")
             # Nothing is left to train, but a crash may have come before the summary said so.
-            Driver(folder, prepared, LocalTeam(prepared.plan)).run(lambda status: None)
+            with mirrored(job, folder):
+                Driver(folder, prepared, LocalTeam(prepared.plan)).run(lambda status: None)
             return Run(folder)
         return _drive(prepared, lambda: folder, address, progress)
 
@@ -144,7 +147,7 @@ def _drive(prepared: Prepared, claim: Callable[[], Path], address: str | None, p
         request.on_signal = driver.interrupt
         if request.signal_number:
             driver.interrupt()
-        stack.enter_context(mirrored(plan.job, driver.path))
+        stack.enter_context(mirrored(plan.job, driver.path, request))
         stack.enter_context(working_in(plan.job.workdir))
         stack.enter_context(compute_threads(plan.job, plan.architecture.needs_torch))
         driver.run(stack.enter_context(contextlib.closing(Display(plan))) if progress else lambda status: None)

@@ -15,7 +15,8 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, with_overrides
 from rl_cluster.runs.folder import JOB, SUMMARY, read_summary
-from rl_cluster.runs.storage import Source, refuse_password
+from rl_cluster.runs.storage import Source
+from rl_cluster.runs.store import refuse_password
 
 INIT_FROM = ".init_from"
 

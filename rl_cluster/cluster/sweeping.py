@@ -11,9 +11,9 @@ from rl_cluster.errors import Interrupted, JobError, RunFailed, import_extra
 from rl_cluster.job import Job
 from rl_cluster.presets import METHOD_KEYS
 from rl_cluster.runs.folder import FolderLock, new_folder, refuse_if_taken
+from rl_cluster.runs.mirror import check_storage, mirrored
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.runs.signals import stop_requests
-from rl_cluster.runs.storage import mirrored
 from rl_cluster.sweeps.design import Design
 from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
 from rl_cluster.sweeps.schedule import draw_samples, due
@@ -68,6 +68,7 @@ def run_sweep(
         elif out:
             refuse_if_taken(out)
         design = design_for(settings, overrides, out)
+        check_storage(design.whole, out)
         sweep = Sweep(design, out if continued else None)
         draw_samples(sweep)
         idle = continued and not any(due(sweep))
@@ -84,7 +85,7 @@ def run_sweep(
             sweep.path = out or new_folder(design.whole, "sweep")
             stack.callback(FolderLock(sweep.path).close)
             refuse_if_taken(sweep.path)
-        stack.enter_context(mirrored(design.whole, sweep.path))
+        stack.enter_context(mirrored(design.whole, sweep.path, request))
         stack.callback(sweep.make_trials_movable)
         sweep.save_job()
         sweep.save_index()

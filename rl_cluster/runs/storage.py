@@ -1,26 +1,27 @@
-"""Run folders that are elsewhere: mirrored to storage that pyarrow knows, and copied home."""
+"""Run folders that are elsewhere: what belongs in a copy of one, and how it is copied home."""
 
 import hashlib
 import os
 import re
-import sys
 import tempfile
-import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.job import Job
 from rl_cluster.job_file import dump_job, read_settings
+from rl_cluster.runs.files import write_atomically
+from rl_cluster.runs.store import Stored
 
 CODE = "code"  # The folder of a submitted run that holds the user's files.
 RECEIPT = ".fetched"  # The run's name, then a line for each file as it was fetched.
 PATH_KEYS = ("workdir", "init_from")
-MIRROR_SECONDS = 5
 READERS = 8  # A sweep has thousands of small files, and each costs a round trip.
+PROGRAM_STARTS = (b"#!", b"\x7fELF")
+T = TypeVar("T")
 
 
 class Source(Protocol):
@@ -32,124 +33,75 @@ class Source(Protocol):
         """Raises FileNotFoundError if the file has gone."""
 
 
-def refuse_password(uri: str | None) -> None:
-    # A secret key may hold slashes, which hide it from a URI parser.
-    if re.search(r"://[^/:]*:(?!\d+/).*@", uri or ""):
-        raise JobError("storage: a password in the URI would be saved with the run; use environment variables")
+class Saved(NamedTuple):
+    """A checkpoint's folder."""
+
+    run: str  # Empty, or a trial's folder with its slash.
+    kind: str
+    serial: int
+    path: str
 
 
-class Stored:
-    """The run folder at `uri`, or the one called `name` under it."""
-
-    def __init__(self, uri: str, name: str = "") -> None:
-        from pyarrow import fs
-
-        refuse_password(uri)
-        try:
-            self._disk, root = fs.FileSystem.from_uri(uri)
-        except (ValueError, OSError) as error:
-            raise JobError(f"storage: expected an absolute path, or a URI like s3://bucket/runs: {error}") from None
-        self._root = PurePosixPath(root, name)
-        self.name = self._root.name
-
-    def files(self) -> list[str]:
-        from pyarrow.fs import FileSelector
-
-        try:
-            found = self._disk.get_file_info(FileSelector(str(self._root), allow_not_found=True, recursive=True))
-        except OSError as error:
-            raise JobError(f"storage: cannot read {self._root}: {error}") from None
-        return [str(PurePosixPath(item.path).relative_to(self._root)) for item in found if item.is_file]
-
-    def read(self, file: str) -> bytes:
-        with self._disk.open_input_stream(str(self._root / file), compression=None) as stream:
-            return stream.read()
-
-    def write(self, file: str, content: bytes) -> None:
-        path = self._root / file
-        partial = str(path.with_name(f".{path.name}.partial"))
-        self._disk.create_dir(str(path.parent))
-        with self._disk.open_output_stream(partial, compression=None) as stream:
-            stream.write(content)
-        self._disk.move(partial, str(path))
-
-    def delete(self, file: str) -> None:
-        self._disk.delete_file(str(self._root / file))
+def checkpoint_of(file: str) -> Saved | None:
+    found = re.match(rf"(?!{CODE}/)((|[^/]+/)checkpoints/(\w+)-(\d+))/", file)
+    return Saved(found[2], found[3], int(found[4]), found[1]) if found else None
 
 
-def _worth_copying(files: list[str]) -> list[str]:
-    """Without locks and half-written files. Checkpoints come first, so the metrics reach at least as far."""
-    kept = [file for file in files if file.startswith(f"{CODE}/") or "/." not in f"/{file}"]
-    return sorted(kept, key=lambda file: ("checkpoints/" not in file, file))
+def is_partial(file: str) -> bool:
+    """Whether a write that never ended has left it."""
+    return bool(re.search(r"(^|/)\.([^/]*\.)?partial$", file) or re.match(rf"(?!{CODE}/).*\.partial(/|$)", file))
 
 
-def _is_mirror(files: list[str], folder: Path, storage: str) -> bool:
-    """Whether these stored files came from `folder`. No two runs give an event file the same name."""
-    events = [file for file in files if "tensorboard/events." in file and not file.startswith(f"{CODE}/")]
-    named = (folder / "job.yaml").exists() and read_settings(folder / "job.yaml").get("storage") == storage
-    return named and (not events or any((folder / file).exists() for file in events))
+def worth_copying(files: Iterable[str]) -> list[str]:
+    """Without locks and whatever is half written. Checkpoints come first, so the metrics reach at least as far."""
+    visible = (file for file in files if file.startswith(f"{CODE}/") or "/." not in f"/{file}")
+    found = {file: checkpoint_of(file) for file in visible if not is_partial(file)}
+    parts = Counter(found.values())  # A whole checkpoint has its arrays and its record.
+    whole = [file for file, saved in found.items() if not saved or parts[saved] > 1]
+    return sorted(whole, key=lambda file: (not found[file], file))
 
 
-@contextmanager
-def mirrored(job: Job, folder: Path) -> Iterator[None]:
-    """Keeps a copy of `folder` under `job.storage` while the block runs, and once more as it ends."""
-    if job.storage is None:
-        yield
-        return
-    stored = Stored(job.storage, folder.resolve().name)
-    sent: dict[str, int] = dict.fromkeys(stored.files(), 0)
-    if sent and not _is_mirror(list(sent), folder, job.storage):
-        raise JobError(f"storage: {job.storage} already holds a run called {stored.name}; use another folder name")
-
-    def send() -> None:
-        files = _worth_copying([str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()])
-        for file in files:
-            changed = (folder / file).stat().st_mtime_ns
-            if sent.get(file) != changed:
-                stored.write(file, (folder / file).read_bytes())
-                sent[file] = changed
-        for file in [file for file in sent.keys() - files if "checkpoints/" in file]:
-            stored.delete(file)
-            del sent[file]
-
-    def keep_sending() -> None:
-        while not ended.wait(MIRROR_SECONDS):
-            try:
-                with suppress(FileNotFoundError):  # A checkpoint was replaced meanwhile.
-                    send()
-            except OSError as error:
-                print(f"could not copy the run to storage; will try again: {error}", file=sys.stderr)
-
-    ended = threading.Event()
-    sender = threading.Thread(target=keep_sending, daemon=True)
-    sender.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        sender.join()
-        try:
-            send()
-        except OSError as error:
-            raise RunFailed(f"the run is in {folder}, but its copy in storage is behind: {error}") from None
-
-
-def _inventory(folder: Path) -> Iterator[str]:
+def _inventory(folder: Path, paths: list[Path] | None = None) -> Iterator[str]:
     """A line for each file, but for those that our own commands make afresh."""
-    for path in folder.rglob("*"):
+    for path in paths or folder.rglob("*"):
         name = path.relative_to(folder)
         if path.is_file() and "__pycache__" not in name.parts and path.name not in (RECEIPT, ".lock", "report.html"):
             with path.open("rb") as file:
                 yield f"{hashlib.file_digest(file, 'sha256').hexdigest()} {str(name)!a}"
 
 
+def _untouched_copy_of(folder: Path) -> str | None:
+    """The name of the run that was fetched into `folder`, if no file there has been changed or added since."""
+    if not (folder / RECEIPT).is_file():
+        return None
+    name, *fetched = (folder / RECEIPT).read_text().split("\n")
+    return name if set(fetched).issuperset(_inventory(folder)) else None
+
+
+@contextmanager
+def keeping_receipt(run: Path) -> Iterator[None]:
+    """A later fetch may replace the summary and checkpoints that the block writes, if the copy was untouched before."""
+    run = run.resolve()
+    copy = run if (run / RECEIPT).is_file() else run.parent  # A trial's receipt is its sweep's.
+    untouched = None
+    with suppress(OSError):
+        untouched = _untouched_copy_of(copy)
+    try:
+        yield
+    finally:
+        # Anything else, such as a video, is the user's. Without a new receipt, a fetch is merely refused.
+        with suppress(OSError):
+            if untouched:
+                ours = _inventory(copy, [run / "summary.json", *run.glob("checkpoints/*/*")])
+                lines = dict.fromkeys([*(copy / RECEIPT).read_text().split("\n"), *ours])
+                write_atomically(copy / RECEIPT, "\n".join(lines))
+                (copy / RECEIPT).chmod(0o600)
+
+
 def copy_home(source: Source, out: Path) -> None:
     """Makes `out` a whole copy of the run, or leaves it as it was. Replaces only an untouched earlier copy."""
-    receipt = out / RECEIPT
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        name, *fetched = receipt.read_text().split("\n") if receipt.is_file() else [None]
-        if name != source.name or not set(fetched).issuperset(_inventory(out)):
-            raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())) and _untouched_copy_of(out) != source.name:
+        raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
     out = out.resolve()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -160,11 +112,30 @@ def copy_home(source: Source, out: Path) -> None:
                 if not path.is_relative_to(copy / CODE):
                     _point_at_code(path, copy, source.name)
             (copy / RECEIPT).write_text("\n".join([source.name, *_inventory(copy)]))
+            _copy_modes(source, copy)
             with suppress(FileNotFoundError):
+                _set_mode(copy, copy.stat().st_mode & (out.stat().st_mode | 0o700))
                 out.rename(Path(scratch, "earlier"))
             copy.rename(out)
     except OSError as error:
         raise RunFailed(f"cannot copy {source.name} to {out}: {error}") from None
+
+
+def _copy_modes(source: Source, copy: Path) -> None:
+    """Where the source cannot tell a mode, the copy is the user's alone, and a program is known by its first bytes."""
+    paths = {str(path.relative_to(copy)): path for path in [copy, *copy.rglob("*")]}
+    known = source.modes(list(paths)) if isinstance(source, Stored) else {}
+    for name, path in paths.items():
+        if path.is_dir():
+            _set_mode(path, known.get(name, 0) | 0o700)
+        else:
+            with path.open("rb") as file:
+                _set_mode(path, known.get(name, 0o700 if file.read(4).startswith(PROGRAM_STARTS) else 0o600))
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(PermissionError):  # Some mounts have no modes.
+        path.chmod(mode & 0o777)
 
 
 def _download(source: Source, copy: Path) -> None:
@@ -180,17 +151,28 @@ def _download(source: Source, copy: Path) -> None:
         have.add(file)
 
     for _ in range(10):
-        files = _worth_copying(source.files())
+        files = worth_copying(source.files())
         if "job.yaml" not in files:
             raise JobError(f"{source.name} has no run folder: there is no such job, or it has not started")
         for file in have.difference(files):
             (copy / file).unlink(missing_ok=True)
             with suppress(OSError):  # Until it is empty.
                 (copy / file).parent.rmdir()
-        with suppress(FileNotFoundError), ThreadPoolExecutor(READERS) as pool:
-            list(pool.map(fetch, [file for file in files if not (file in have and "checkpoints/" in file)]))
+        with suppress(FileNotFoundError):
+            read_together(source, fetch, [file for file in files if not (file in have and checkpoint_of(file))])
             return
     raise RunFailed(f"{source.name} replaces its checkpoints faster than they download; fetch it when it has ended")
+
+
+def read_together(source: Source, read: Callable[[str], T], files: list[str]) -> list[T]:
+    """Calls `read` on several files at a time."""
+    with ThreadPoolExecutor(READERS) as pool:
+        try:
+            return list(pool.map(read, files))
+        except (KeyboardInterrupt, SystemExit):
+            if isinstance(source, Stored):  # The pool waits for its threads, which may wait for a frozen store.
+                source.close()
+            raise
 
 
 def _point_at_code(job_file: Path, run: Path, name: str) -> None:

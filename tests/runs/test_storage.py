@@ -1,40 +1,24 @@
 import os
 import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
 
 import rl_cluster
 from rl_cluster.errors import JobError
-from rl_cluster.runs.storage import Stored, copy_home
-from tests.cluster.service import Head, free_port, write_project
-
-SHORT = {"env": "CartPole-v1", "stop": {"steps": 3000}}
+from rl_cluster.job_file import make_job
+from rl_cluster.runs.checkpoints import load_checkpoint, save_checkpoint
+from rl_cluster.runs.mirror import mirrored
+from rl_cluster.runs.storage import copy_home, keeping_receipt
+from rl_cluster.runs.store import Stored, refuse_password
+from tests.cluster.service import Head, write_project
+from tests.runs.stores import FORMAT_1, SHORT, contents, s3_server
 
 
 @pytest.fixture
 def s3(monkeypatch):
-    """Makes URIs in a bucket on a local S3 server."""
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "test")
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert any("Running on" in line for line in server.stderr)
-            subprocess.Popen(["cat"], stdin=server.stderr, stdout=subprocess.DEVNULL)
-            options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1&allow_bucket_creation=true"
-            yield lambda path: f"s3://bucket/{path}?{options}"
-        finally:
-            server.terminate()
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    with s3_server(monkeypatch) as server:
+        yield server.uri
 
 
 def test_storage_holds_the_run_and_sheds_its_old_checkpoints(train, tmp_path):
@@ -131,3 +115,110 @@ def test_a_copy_is_whole_though_the_run_replaces_its_checkpoints_meanwhile(train
     copy_home(Live(str(run.path)), tmp_path / "copy")
     assert contents(tmp_path / "copy") == contents(run.path)
     assert len(list((tmp_path / "copy" / "checkpoints").iterdir())) == len(list((run.path / "checkpoints").iterdir()))
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "abfs://box@account.dfs.core.windows.net/runs?sv=2022-11-02&sp=rw&sig=hunter2",
+        "/mnt/runs?SIG=hunter2",
+        "s3://bucket/runs?region=us-east-1&X-Amz-Signature=hunter2",
+        "s3://bucket/runs?secret_key=hunter2",
+        "s3://bucket/runs?%73ig=hunter2",
+        "s3://bucket/runs?hunter2",
+        "s3://bucket/runs?hunter2==",
+        "s3://bucket/runs#token=hunter2",
+        "s3://bucket/runs?endpoint_override=me%3Ahunter2%40host",
+        "s3://key:123/hunter2@bucket/runs",
+        "s3:/key:hunter2@bucket/runs",
+        "key:hunter2@bucket/runs",
+        "https://hunter2@host/runs",
+        "gs://bucket/runs?access_token=${PREFIX}hunter2",
+    ],
+)
+def test_a_secret_in_the_uri_is_refused_and_not_repeated(uri):
+    with pytest.raises(JobError, match="would be saved with the run") as refusal:
+        refuse_password(uri)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "/mnt/me@work/lr=0.1/a:b@c",
+        "s3://bucket/me@work?region=us-east-1&endpoint_override=127.0.0.1:9000&allow_bucket_creation=true",
+        "hdfs://me@host:8020/runs?replication=2",
+        "hdfs://host:8020/me@work",
+        "gs://anonymous@bucket/runs",
+        "abfs://box@account.dfs.core.windows.net/runs?sv=2022-11-02&sig=${SIGNATURE}",
+        "abfs://box@account.dfs.core.windows.net/runs?${TOKEN}",
+        "s3://${KEY}:${SECRET}@bucket/runs",
+    ],
+)
+def test_a_uri_without_a_secret_is_accepted(uri):
+    assert refuse_password(uri) is None
+
+
+def test_a_signature_is_never_saved(train, tmp_path):
+    with pytest.raises(JobError, match="the option sig"):
+        train(**SHORT, storage=f"file://{tmp_path}/nfs?sig=hunter2")
+    assert not any(tmp_path.iterdir())
+
+
+MODES = {"": 0o750, "job.yaml": 0o600, "code": 0o700, "code/start.sh": 0o755, "code/data.txt": 0o640}
+
+
+def modes(folder):
+    return {name: (folder / name).stat().st_mode & 0o777 for name in MODES}
+
+
+def mirror_with_modes(run, storage):
+    (run / "code").mkdir()
+    (run / "code/start.sh").write_text("#!/bin/sh\n")
+    (run / "code/data.txt").write_text("1")
+    for name, mode in MODES.items():
+        (run / name).chmod(mode)
+    with mirrored(make_job({"env": "any", "storage": storage}), run):
+        pass
+
+
+def test_copies_on_disk_keep_their_modes(train, tmp_path):
+    mirror_with_modes(train(**SHORT).path, str(tmp_path / "nfs"))
+    copy_home(Stored(str(tmp_path / "nfs/run0")), tmp_path / "home")
+    assert modes(tmp_path / "nfs/run0") == modes(tmp_path / "home") == MODES
+
+
+def test_a_copy_from_a_store_without_modes_is_private_and_its_programs_run(train, tmp_path, s3):
+    mirror_with_modes(train(**SHORT).path, s3("runs"))
+    copy_home(Stored(s3("runs/run0")), tmp_path / "home")
+    assert modes(tmp_path / "home") == {name: mode & 0o700 for name, mode in MODES.items()}
+
+
+def test_half_a_checkpoint_is_not_fetched(train, tmp_path):
+    run = train(**SHORT).path
+    whole = contents(run)
+    (run / "checkpoints/kept-000500").mkdir()
+    (run / "checkpoints/kept-000500/state.safetensors").write_text("")
+    copy_home(Stored(str(run)), tmp_path / "home")
+    assert contents(tmp_path / "home") == whole
+
+
+@pytest.mark.parametrize("trial", ["", "000-seed1"])
+@pytest.mark.parametrize("users_change", [None, "before", "during"])
+def test_only_our_own_changes_leave_a_copy_replaceable(tmp_path, trial, users_change):
+    source, out = Stored(str(FORMAT_1 / ("grid" if trial else "a3c"))), tmp_path / "copy"
+    copy_home(source, out)
+    fetched, run = contents(out), out / trial
+    if users_change == "before":
+        (run / "summary.json").write_text("mine")
+    with keeping_receipt(run):
+        (run / "summary.json").write_text("{}")
+        save_checkpoint(run, "best", *load_checkpoint(run)[1:3])
+        if users_change == "during":
+            (run / "film.mp4").write_text("mine")
+    if users_change:
+        with pytest.raises(JobError, match="would overwrite"):
+            copy_home(source, out)
+    else:
+        copy_home(source, out)
+        assert contents(out) == fetched
