@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.variables import expanded, redacted
 
 PATIENCE_SECONDS = 30.0
 PATIENCE_BYTES = 10_000_000  # A call may take as long again for each of these that it moves.
@@ -55,7 +56,8 @@ def refuse_password(text: str | None) -> None:
                 secret = f"a password, signature or token{f' (the option {key})' if named else ''}"
     if secret:
         raise JobError(
-            f"storage: what looks like {secret} in the URI would be saved with the run; use environment variables"
+            f"storage: what looks like {secret} in the URI would be saved with the run; "
+            "put it in an environment variable, and write ${NAME} in its place"
         )
 
 
@@ -93,7 +95,7 @@ class Stored:
 
     def __init__(self, text: str, name: str = "", patience: Callable[[], float] = lambda: PATIENCE_SECONDS) -> None:
         refuse_password(text)
-        self.text, self._uri = text, text
+        self.text, self._uri = text, expanded(text, "storage")
         self._under, self.patience = name, patience
         self._idle: list[_Process] = []
         self._listed: dict[str, Entry] = {}
@@ -127,16 +129,8 @@ class Stored:
             raise
         self._idle.append(process)
         if failure:
-            raise failure(self._without_secrets(answer))
+            raise failure(redacted(answer))
         return answer
-
-    def _without_secrets(self, message: str) -> str:
-        """A library's message may quote parts of the URI that its text does not show."""
-        message = message.replace(self._uri, self.text)
-        hidden = {part for part in re.split("[/?&=:@]", self._uri) if part not in self.text}
-        for part in sorted(hidden | set(map(unquote, hidden)), key=len, reverse=True):
-            message = re.sub(rf"(?<![^\W_]){re.escape(part)}(?![^\W_])", "…", message)
-        return message
 
     def close(self) -> None:
         """Ends every call, in whichever thread it waits."""

@@ -165,6 +165,16 @@ def test_a_signature_is_never_saved(train, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_variable_in_the_uri_is_used_but_neither_saved_nor_printed(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLACE", "hunter2-store")
+    run = train(**SHORT, storage=f"{tmp_path}/${{PLACE}}").path
+    assert contents(tmp_path / "hunter2-store" / run.name) == contents(run)
+    assert not any(b"hunter2" in content for content in contents(run).values())
+    with pytest.raises(JobError, match=r"\$\{PLACE\}") as refusal:
+        train(**SHORT, storage="unknown://bucket/runs?sig=${PLACE}")
+    assert "hunter2" not in str(refusal.value)
+
+
 MODES = {"": 0o750, "job.yaml": 0o600, "code": 0o700, "code/start.sh": 0o755, "code/data.txt": 0o640}
 
 
