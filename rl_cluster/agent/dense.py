@@ -76,6 +76,9 @@ class DenseTower:
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
         return self.shape.initial(rng, output_gains)
 
+    def frozen(self) -> np.ndarray:
+        return np.zeros(self.size, bool)
+
     def bind(self, weights: np.ndarray) -> None:
         self.layers = self.shape.views(weights)
 

@@ -71,6 +71,13 @@ class Network:
             weights[place] = tower.initial(rng, gain)
         return weights
 
+    def frozen(self) -> np.ndarray:
+        """A mask of the weights that the user's trunk has frozen."""
+        mask = np.zeros(self.size, bool)
+        for tower, place in zip(self.towers, self._places, strict=False):
+            mask[place] = tower.frozen()
+        return mask
+
     def load(self, weights: np.ndarray) -> None:
         if len(weights) != self.size:
             raise JobError(f"the saved network has {len(weights):,} weights, and the one built here has {self.size:,}")

@@ -57,6 +57,11 @@ class TorchTower:
         trunk = [tensor.detach().cpu().numpy().ravel() for tensor in self.tensors]
         return np.concatenate([*trunk, self.shape.initial(rng, output_gains)])
 
+    def frozen(self) -> np.ndarray:
+        """Which of the weights must never move: the trunk's buffers, and its parameters that want no gradient."""
+        flags = [not tensor.requires_grad for tensor in self.tensors]
+        return np.repeat([*flags, False], [*(tensor.numel() for tensor in self.tensors), self.shape.size])
+
     def bind(self, weights: np.ndarray) -> None:
         self.host = torch.from_numpy(weights)
         self.flat = self.host.to(self.device)

@@ -48,6 +48,20 @@ class Updater:
 
     def update(self, weights: np.ndarray, parts: list[Contribution], context: Context, own: Statistics) -> np.ndarray:
         """The new weights. `own` holds the statistics of the experience behind `parts`."""
+        updated = self._updated(weights, parts, context, own)
+        # A frozen weight has no gradient, but it may have momentum from before it was frozen.
+        if self._frozen is not None and updated is not weights:
+            np.copyto(updated, weights, where=self._frozen)
+        return updated
+
+    @cached_property
+    def _frozen(self) -> np.ndarray | None:
+        """Only the user's own trunk can freeze weights."""
+        if self.architecture.trunk and (mask := Network(self.architecture, self.job.workdir).frozen()).any():
+            return mask
+        return None
+
+    def _updated(self, weights: np.ndarray, parts: list[Contribution], context: Context, own: Statistics) -> np.ndarray:
         payloads = [part.payload for part in parts]
         match self.job.preset.sends:
             case "gradient":
@@ -79,15 +93,28 @@ class Updater:
         for payload in payloads:
             for candidate, returns in payload.items():
                 self._returns[candidate] += returns
+        free = np.ones(len(weights), bool) if self._frozen is None else ~self._frozen
         scores = None
+        if not self._search_fits(weights, free):
+            self.state.clear()
         if "candidates" in self.state:
             if self._unscored():  # A worker was lost: its candidates go out again.
                 return weights
             scores = np.array([np.mean(self._returns[i]) for i in range(len(self.state["candidates"]))])
-        weights, candidates = SEARCHES[self.job.preset.rule](self.job, self.state, weights, scores, self.rng)
-        self.state["candidates"] = candidates.astype(np.float32)
+            self.state["candidates"] = self.state["candidates"][:, free]
+        # The rule sees only the weights that may move.
+        best, candidates = SEARCHES[self.job.preset.rule](self.job, self.state, weights[free], scores, self.rng)
+        whole = np.tile(weights, (1 + len(candidates), 1))
+        whole[0, free], whole[1:, free] = best, candidates
+        self.state["candidates"] = whole[1:]
         self._returns.clear()
-        return weights.astype(np.float32)
+        return whole[0].copy()
+
+    def _search_fits(self, weights: np.ndarray, free: np.ndarray) -> bool:
+        """A search from a checkpoint may have moved other weights than those that are free now."""
+        if "simplex" in self.state:
+            return self.state["simplex"].shape[1] == free.sum()
+        return "candidates" not in self.state or bool((self.state["candidates"][:, ~free] == weights[~free]).all())
 
     def _unscored(self) -> list[int]:
         return [i for i in range(len(self.state.get("candidates", ()))) if not self._returns[i]]
