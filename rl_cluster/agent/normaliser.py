@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from rl_cluster.envs.observations import VECTOR, Features, ObservationCodec
-from rl_cluster.maths.moments import EMPTY, Moments, Statistics
+from rl_cluster.maths.moments import EMPTY, RECENT, SIGHTINGS, Moments, Statistics
 
 CLIP = 10.0
+RECENT_REWARDS = RECENT + "rewards"  # As they are learned from, which is with outliers limited.
+REWARD_SIGHTINGS = SIGHTINGS + "rewards"  # Among the statistics only once a reward has been an outlier.
 
 
 class Normaliser:
@@ -16,17 +18,6 @@ class Normaliser:
     def __init__(self, codec: ObservationCodec) -> None:
         self.codec = codec
         self.load({})
-
-    def measure(self, features: Features, real: np.ndarray) -> Statistics:
-        """The moments of a rollout, whose arrays are [steps, environments, …]."""
-        statistics = {}
-        if self.codec.numbers:
-            statistics[VECTOR] = Moments.of(features[VECTOR][real, : self.codec.numbers])
-        for name in self.codec.images:
-            # A pass over every pixel of every step would cost as much as acting does.
-            sample = features[name][0, :4]
-            statistics[name] = Moments.of(sample.reshape(-1).astype(np.float32))
-        return statistics
 
     def load(self, statistics: Statistics) -> None:
         self.shift = {VECTOR: np.zeros(self.codec.width, np.float32)}
@@ -59,5 +50,13 @@ def _spread(moments: Moments) -> np.ndarray:
 
 def return_scale(statistics: Statistics) -> float:
     """What rewards are divided by: the root mean square of the discounted return, or 1 while that is 0."""
-    moments = statistics.get("returns")
-    return (float(np.sqrt(moments.variance + moments.mean**2)) if moments else 0) or 1.0
+    if "returns" not in statistics:
+        return 1.0
+    scale = _root_mean_square(statistics["returns"])
+    if REWARD_SIGHTINGS in statistics:  # The returns leave out doubted rewards, which count only while recent.
+        scale = max(scale, _root_mean_square(statistics[RECENT_REWARDS]))
+    return scale or 1.0
+
+
+def _root_mean_square(moments: Moments) -> float:
+    return float(np.sqrt(moments.variance + moments.mean**2))

@@ -30,12 +30,25 @@ class Moments(NamedTuple):
 
     def at_most(self, size: float) -> "Moments":
         """The same mean and variance with less weight, so that later samples displace them."""
-        return self._replace(size=min(self.size, max(size, 0)))
+        return Moments(min(self.size, max(size, 0)), self.mean, self.variance)
 
 
 EMPTY = Moments(0, np.zeros(()), np.ones(()))
 Statistics = dict[str, Moments]
 
+# Prefixes of the statistics that serve to screen outliers, and how many samples two of those kinds remember.
+USUAL, RECENT, SIGHTINGS = SCREENING = ("usual/", "recent/", "sightings/")
+WINDOWS = {RECENT: 10_000, SIGHTINGS: 200_000}
+
 
 def merged(first: Statistics, second: Statistics) -> Statistics:
-    return first | {name: first.get(name, EMPTY).merged(moments) for name, moments in second.items()}
+    result = dict(first)
+    for name, moments in second.items():
+        earlier, window = first.get(name), WINDOWS.get(name[: name.find("/") + 1])
+        result[name] = (earlier.at_most(window) if window else earlier).merged(moments) if earlier else moments
+    return result
+
+
+def without(statistics: Statistics, names: set[str]) -> Statistics:
+    """For another environment: without those names, and without what screened the last one's outliers."""
+    return {name: part for name, part in statistics.items() if name not in names and not name.startswith(SCREENING)}

@@ -6,17 +6,19 @@ from functools import cached_property
 import numpy as np
 
 from rl_cluster.agent.network import Network, Outputs
-from rl_cluster.agent.normaliser import return_scale
+from rl_cluster.agent.normaliser import RECENT_REWARDS, REWARD_SIGHTINGS, return_scale
 from rl_cluster.agent.rollout import Rollout
 from rl_cluster.job import Job
 from rl_cluster.maths.losses import squared_error, surrogate
-from rl_cluster.maths.moments import EMPTY, Moments, Statistics
+from rl_cluster.maths.moments import EMPTY, Moments, Statistics, merged
 from rl_cluster.maths.optimizers import Optimizer
 from rl_cluster.methods.batch import Batch
 from rl_cluster.methods.estimators import action_value_targets, baseline_estimate, critic_estimate
 
 # A critic with weights of its own steps this much further than the policy; one that lags sends it astray.
 CRITIC_LEAD = 2.5
+# A rollout lacks the rewards that matter most if recent ones have deviated by this many times its largest.
+RARE_REWARD_SPREAD = 10
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,14 @@ class Learner:
         """Sets the scales for the experience whose statistics are `own`."""
         # Observations keep the scale that they had when the policy acted, if there was one. The
         # first large reward must already be scaled by its own size.
-        statistics = own | context.statistics
-        for name in {"returns", "rewards"} & own.keys():
-            statistics[name] = context.statistics.get(name, EMPTY).merged(own[name])
+        scales = {name: own[name] for name in ("returns", RECENT_REWARDS) if name in own}
+        statistics = own | merged(context.statistics, scales)
         self.network.normaliser.load(statistics)
         self.context, self.losses = Context(context.version, statistics, context.rate, context.peers), {}
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
         statistics = self.context.statistics
-        average = statistics["rewards"].mean * rollout.real if self.job.continuing else 0
+        average = statistics[RECENT_REWARDS].mean * rollout.real if self.job.continuing else 0
         return ((rollout.rewards - average) / return_scale(statistics)).astype(np.float32)
 
     def estimate(self, rollout: Rollout, track: bool = True) -> tuple[Batch, Outputs]:
@@ -89,18 +90,26 @@ class Learner:
             values = outputs.values.reshape(rewards.shape)
             advantages, targets = critic_estimate(self.job, self.network, rollout, rewards, values)
         if self.job.normalize_advantages:
-            advantages = self._standardised(advantages, rollout.real)
+            advantages = self._standardised(advantages, rollout.real, self._least_spread(rewards))
         log_probs = outputs.policy.log_prob(batch.actions)
         return batch._replace(log_probs=log_probs, advantages=advantages.ravel(), targets=targets.ravel()), outputs
 
-    def _standardised(self, advantages: np.ndarray, real: np.ndarray) -> np.ndarray:
+    def _least_spread(self, rewards: np.ndarray) -> float:
+        """Scaled by their own spread, the many rollouts that lack a rare, large reward would outvote the few."""
+        statistics = self.context.statistics
+        if REWARD_SIGHTINGS not in statistics:
+            return 0.0
+        spread = float(np.sqrt(statistics[RECENT_REWARDS].variance)) / return_scale(statistics)
+        return spread if spread > RARE_REWARD_SPREAD * np.abs(rewards).max() else 0.0
+
+    def _standardised(self, advantages: np.ndarray, real: np.ndarray, least_spread: float) -> np.ndarray:
         # One of many small rollouts says little by itself; the last update's stand in for its peers'.
         self.advantages = Moments.of(advantages[real])
         recent = self.context.statistics.get("advantages", EMPTY)
         pooled = self.advantages.merged(recent.at_most((self.context.peers - 1) * self.advantages.size))
         if pooled.size < 2:
             return advantages
-        return (advantages - float(pooled.mean)) / (float(np.sqrt(pooled.variance)) or 1)
+        return (advantages - float(pooled.mean)) / (max(float(np.sqrt(pooled.variance)), least_spread) or 1)
 
     def _score_sizes(self, rollout: Rollout, batch: Batch, outputs: Outputs) -> np.ndarray:
         columns = np.arange(rollout.real.shape[1])

@@ -13,12 +13,13 @@ from rl_cluster.agent.rollout import Collector, Rollout
 from rl_cluster.envs.batch import Watch
 from rl_cluster.envs.task import open_batch
 from rl_cluster.errors import NonFinite
-from rl_cluster.maths.moments import Moments, merged
+from rl_cluster.maths.moments import Moments
 from rl_cluster.maths.returns import lambda_returns
 from rl_cluster.methods.learner import Learner
 from rl_cluster.methods.reuse import Reuse
 from rl_cluster.training.messages import Push, Reply, Tally
 from rl_cluster.training.plan import Plan, exploration
+from rl_cluster.training.screening import Screen
 
 # Differential values span a task's mixing time, not 1 / (1 − γ) steps.
 CONTINUING_SCALE_DISCOUNT = 0.9
@@ -37,6 +38,7 @@ class Worker:
         )
         watch.in_environment = False
         self.collector = Collector(batch, self.network, self.rng)
+        self._screen = Screen(self.network.observations, job.normalize_observations)
         self._reuse: Reuse | None = None
         self._collided = False
         self._sequence = 0
@@ -58,7 +60,8 @@ class Worker:
             elif self._reuse and self._reuse.samples_left:
                 payload = self._change(self._reuse, reply, tally)
             else:
-                payload = self._learn(reply, self._measured(self._collect(reply, stretch), tally), tally, stretch)
+                rollout = self._measured(self._collect(reply, stretch), reply, tally)
+                payload = self._learn(reply, rollout, tally, stretch)
         except NonFinite as error:
             tally, fault, self._reuse = Tally(), str(error), None
         environment = collector.environment_seconds
@@ -92,29 +95,31 @@ class Worker:
         self._collided = reuse is not None and reuse.at_once and reply.context.version > reuse.version + 1
         return self._collided and not collided_before
 
-    def _measured(self, rollout: Rollout, tally: Tally) -> Rollout:
-        """Adds the rollout to the tally, and returns it with the rewards to learn from."""
-        job = self.plan.job
-        statistics = {"rewards": Moments.of(rollout.rewards[rollout.real])}
-        if job.normalize_observations:
-            statistics |= self.network.normaliser.measure(rollout.features, rollout.real)
+    def _measured(self, rollout: Rollout, reply: Reply, tally: Tally) -> Rollout:
+        """Adds the rollout to the tally, and returns it with the rewards and observations to learn from."""
+        screen, rewards, real = self._screen, rollout.rewards, rollout.real
+        screen.begin(reply.context.statistics, tally)
+        screen.observations(rollout.features, real, rollout.cut_features)
+        statistics = {"rewards": Moments.of(rewards[real])}  # The environment's own, for the reports.
         if self.plan.clips_rewards:
-            np.clip(rollout.rewards, -1, 1, out=rollout.rewards)
-        if job.normalize_returns:
-            statistics["returns"] = Moments.of(self._returns_so_far(rollout)[rollout.real])
-        tally.steps += int(rollout.real.sum())
-        tally.statistics = merged(tally.statistics, statistics)
+            np.clip(rewards, -1, 1, out=rewards)
+        else:
+            rewards = screen.rewards(rewards, real, statistics["rewards"])
+        if self.plan.job.normalize_returns:
+            statistics["returns"] = Moments.of(self._returns_so_far(rollout, rewards)[real])
+        tally.steps += int(real.sum())
+        screen.add(statistics)
         return rollout
 
-    def _returns_so_far(self, rollout: Rollout) -> np.ndarray:
+    def _returns_so_far(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
         """Discounted sums of past rewards, which are as large as returns and need no future: time reversed."""
         job, ended = self.plan.job, rollout.terminated | rollout.truncated
         gamma = CONTINUING_SCALE_DISCOUNT if job.continuing else job.gamma
-        began, earlier = np.zeros_like(ended), np.zeros_like(rollout.rewards)
+        began, earlier = np.zeros_like(ended), np.zeros_like(rewards)
         began[1:] = ended[:-1]
         if not job.whole_episodes:
             earlier[0] = self._running_returns
-        sums = lambda_returns(rollout.rewards[::-1], earlier[::-1], began[::-1], began[::-1], gamma, 1.0)[::-1]
+        sums = lambda_returns(rewards[::-1], earlier[::-1], began[::-1], began[::-1], gamma, 1.0)[::-1]
         self._running_returns = sums[-1] * ~ended[-1]
         return sums
 
@@ -147,7 +152,7 @@ class Worker:
         returns: dict[int, list[float]] = {}
         for order in reply.orders:
             self.network.load(order.weights)
-            self._measured(self.collector.whole_episodes(Distribution.mode, order.episodes), tally)
+            self._measured(self.collector.whole_episodes(Distribution.mode, order.episodes), reply, tally)
             returns.setdefault(order.candidate, []).extend(
                 episode.total for episode in tally.episodes[-order.episodes :]
             )
