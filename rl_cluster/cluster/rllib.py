@@ -29,6 +29,7 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
 from rl_cluster.training.plan import Plan
+from rl_cluster.training.screening import Screen
 from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
@@ -76,6 +77,7 @@ class Ledger:
         self._context = contextlib.ExitStack()  # For as long as the process lives.
         self.plan = plan = self._context.enter_context(unpacked(parcel))
         self.network = Network(plan.architecture)
+        self._screen = Screen(self.network.observations, normalises=True)
         self.rng, self.indices = plan.rng(generation, worker, 0), count(plan.env_index(worker))
         self._begin()
 
@@ -87,15 +89,15 @@ class Ledger:
 
     def exchange(self, statistics: Statistics) -> Tally:
         """Takes the latest statistics, and hands over all that was seen since the last call."""
-        normaliser = self.network.normaliser
-        normaliser.load(statistics)
+        self.network.normaliser.load(statistics)
         own = {"rewards": Moments.of(np.array(self.rewards))}
-        if self.plan.job.normalize_observations and self.vectors:
-            seen = np.stack(self.vectors)
-            own |= normaliser.measure({VECTOR: seen}, np.ones(seen.shape[:2], bool))
         tally = Tally(
             steps=len(self.rewards), episodes=self.episodes, statistics=own, seconds={"environment": self.seconds}
         )
+        if self.plan.job.normalize_observations and self.vectors:
+            seen = np.stack(self.vectors)
+            self._screen.begin(statistics, tally)
+            self._screen.observations({VECTOR: seen}, np.ones(seen.shape[:2], bool))
         self._begin()
         return tally
 
@@ -307,6 +309,7 @@ class Trainer:
                 ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))
             },
             seconds={"environment": environment, "gradient": perf_counter() - started - environment},
+            incidents=[incident for tally in tallies for incident in tally.incidents],
         )
         tally.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
         payload = self._saved(reply.weights)

@@ -11,6 +11,7 @@ from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
+from rl_cluster.maths.moments import without
 from rl_cluster.presets import PRESETS, ignored_keys
 from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
 from rl_cluster.runs.folder import JOB
@@ -55,7 +56,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     source = load_checkpoint(Path(job.init_from))
     _check_same_network(source.architecture, plan)
     stale = {"rewards", "advantages"} | (set() if job.normalize_returns else {"returns"})
-    statistics = {name: moments for name, moments in source.snapshot.statistics.items() if name not in stale}
+    statistics = without(source.snapshot.statistics, stale)
     if bool(statistics.keys() - {"returns"}) > job.normalize_observations:
         raise JobError("init_from: those weights need normalize_observations: true")
     network.load(source.snapshot.weights)
@@ -147,7 +148,7 @@ def _without_scores(snapshot: Snapshot) -> Snapshot:
     history = snapshot.record.get("history", {}) | {"env_changed_at": snapshot.record["steps"]}
     return dataclasses.replace(
         snapshot,
-        statistics={name: moments for name, moments in snapshot.statistics.items() if name != "rewards"},
+        statistics=without(snapshot.statistics, {"rewards"}),
         record=snapshot.record | {"recent_episodes": [], "history": history},
     )
 
