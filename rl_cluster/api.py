@@ -7,27 +7,29 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.cluster.teams import team_for
+from rl_cluster.cluster.teams import evaluation_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import Interrupted, JobError
+from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
+from rl_cluster.evaluation.process import EvaluatorProcess
+from rl_cluster.evaluation.readings import Request, episode_count, step_limit
 from rl_cluster.job import Job
 from rl_cluster.job_file import load_job, read_settings
-from rl_cluster.runs.checkpoints import Checkpoint
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
-from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
 from rl_cluster.runs.mirror import check_storage, mirrored
 from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import (
     Prepared,
     already_reached,
-    free_env_index,
+    plan_to_evaluate,
     prepare,
     prepare_resume,
-    reopen,
     stored_job,
 )
+from rl_cluster.runs.selection import Wanted, final_evaluation_is_due, select_checkpoint
+from rl_cluster.runs.settling import evaluation_without_ray, settle
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.video import record_video
 from rl_cluster.sweeps.folder import is_sweep
@@ -116,73 +118,86 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
     with contextlib.closing(FolderLock(folder)):
         check_storage(job, folder)
         prepared = prepare_resume(folder, job)
-        if reason := already_reached(prepared):
-            if overrides:
-                raise JobError(f"this run has already reached stop.{reason}; raise it, or set stop.{reason}=null")
-            # Nothing is left to train, but a crash may have come before the summary said so.
-            with mirrored(job, folder):
-                Driver(folder, prepared, LocalTeam(prepared.plan)).run(lambda status: None)
-            return Run(folder)
-        return _drive(prepared, lambda: folder, address, progress)
+        if not (reason := already_reached(prepared)):
+            return _drive(prepared, lambda: folder, address, progress)
+        if any(key.partition(".")[0] != "evaluation" for key in overrides) and not final_evaluation_is_due(folder):
+            raise JobError(f"this run has already reached stop.{reason}; raise it, or set stop.{reason}=null")
+        # Nothing is left to train, but the final evaluation or the summary may not have been done.
+        return _drive(prepared, lambda: folder, address, progress, trains=False)
 
 
 @contextlib.contextmanager
-def _team(plan: Plan, address: str | None) -> Iterator[Team]:
-    if not plan.job.workers:
-        if address:
-            raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
-        yield team_for(plan)
+def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team, Evaluation]]:
+    if address and not plan.job.workers:
+        raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
+    if not (trains and plan.job.workers):
+        with evaluation_without_ray(plan) as evaluation:
+            yield LocalTeam(plan), evaluation
         return
-    from rl_cluster.cluster.startup import ray_running
+    with EvaluatorProcess() as process:
+        if plan.job.evaluates:  # Its imports use a core that is idle while this process imports Ray.
+            process.start()
+        from rl_cluster.cluster.abandonable import AbandonableTeam
+        from rl_cluster.cluster.startup import ray_running
 
-    with ray_running(plan.job, address):
-        yield team_for(plan)
+        with ray_running(plan.job, address):
+            yield AbandonableTeam(team_for(plan)), evaluation_for(plan, process)
 
 
-def _drive(prepared: Prepared, claim: Callable[[], Path], address: str | None, progress: bool) -> Run:
+def _drive(
+    prepared: Prepared, claim: Callable[[], Path], address: str | None, progress: bool, trains: bool = True
+) -> Run:
     """`claim` gives the folder. It comes last, so that a job that is refused leaves nothing behind."""
     plan = prepared.plan
-    with stop_requests() as request, _team(plan, address) as team, contextlib.ExitStack() as stack:
-        driver = Driver(claim(), prepared, team)
+    with stop_requests() as request, _roles(plan, address, trains) as roles, contextlib.ExitStack() as stack:
+        driver = Driver(claim(), prepared, *roles)
         request.on_signal = driver.interrupt
         if request.signal_number:
             driver.interrupt()
         stack.enter_context(mirrored(plan.job, driver.path, request))
         stack.enter_context(working_in(plan.job.workdir))
         stack.enter_context(compute_threads(plan.job, plan.architecture.needs_torch))
-        driver.run(stack.enter_context(contextlib.closing(Display(plan))) if progress else lambda status: None)
+        display = Display(plan, request.output_lost) if progress else None
+        driver.run(stack.enter_context(contextlib.closing(display)) if display else lambda status: None)
     if request.signal_number:
         raise Interrupted(request.signal_number, driver.path)
     return Run(driver.path)
-
-
-def open_run(path: Location, overrides: dict[str, Any], best: bool) -> tuple[Plan, Checkpoint]:
-    folder = Path(path).absolute()
-    if is_sweep(folder):
-        trial = min(folder.glob("*/checkpoints"), default=folder / "TRIAL/checkpoints").parent
-        raise JobError(f"{folder} is a sweep; name the folder of one of its trials, such as {trial}")
-    return reopen(folder, stored_job(folder, overrides), "best" if best else "latest", free_env_index(folder))
 
 
 def evaluate(
     path: Location,
     episodes: int | None = None,
     *,
-    best: bool = False,
-    greedy: bool = True,
+    best: bool | None = None,
+    latest: bool = False,
+    checkpoint: int | None = None,
+    greedy: bool | None = None,
     seed: int = 0,
     video: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Scores a run's latest policy, or its best, and can film it. `settings` can change the environment."""
+    """Scores a run's best policy, acting in the way that scored best, and can film it.
+
+    `settings` can change the environment.
+    """
+    folder, wanted = Path(path).absolute(), Wanted.of(best, latest, checkpoint)
     file = None if video is None else Path(video).absolute()
-    if episodes is not None:
-        settings = settings | {"evaluation.episodes": episodes}
-    plan, checkpoint = open_run(path, settings, best)
-    job = plan.job
+    if is_sweep(folder):
+        trial = min(folder.glob("*/checkpoints"), default=folder / "TRIAL/checkpoints").parent
+        raise JobError(f"{folder} is a sweep; name the folder of one of its trials, such as {trial}")
+    overrides = settings if episodes is None else settings | {"evaluation.episodes": episodes}
+    stored_job(folder, overrides)  # A mistyped key is refused before anything is played.
+    problems = settle(folder, settings) if wanted.is_best else []
+    chosen = select_checkpoint(folder, wanted)
+    plan = plan_to_evaluate(folder, overrides, chosen.checkpoint)
+    job, stored = plan.job, chosen.checkpoint._replace(architecture=plan.architecture)
+    greedy = chosen.greedy if greedy is None else greedy
+    count = episode_count(job) if episodes is None else job.evaluation.episodes
     with working_in(job.workdir), compute_threads(job, plan.architecture.needs_torch):
         if file:
-            record_video(plan, policy_of(checkpoint, job.workdir, seed), file, greedy, seed)
-        result = score_policy(plan, policy_of(checkpoint, job.workdir, seed), job.evaluation.episodes, greedy, seed)
-    source = {"checkpoint": checkpoint.path.name, "steps": checkpoint.snapshot.record["steps"]}
-    return result | source | {"skipped_checkpoints": checkpoint.skipped}
+            record_video(plan, policy_of(stored, job.workdir, seed), file, greedy, seed)
+        with contextlib.closing(Evaluator(plan)) as evaluator:
+            reading = evaluator.read(Request(stored.snapshot, greedy, count, seed, step_limit(job)))
+    source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
+    notes = {"skipped_checkpoints": stored.skipped, "notices": problems + chosen.notices}
+    return reading.result(job.gamma) | source | notes

@@ -78,6 +78,13 @@ class Stop(Section):
             given["info"] = {key: value for key, value in given["info"].items() if value is not None}
         return given if any(value != {} for value in given.values()) else {"steps": 1_000_000}
 
+    @property
+    def targets(self) -> dict[str, float]:
+        """The conditions that a policy has to earn, by their keys."""
+        targets = {"return": self.mean_return, "reward_per_step": self.reward_per_step}
+        targets |= {f"info.{key}": target for key, target in self.info.items()}
+        return {key: target for key, target in targets.items() if target is not None}
+
 
 class NetworkSettings(Section):
     kind: Literal["auto", "table", "mlp", "cnn", "lstm"] = "auto"
@@ -317,6 +324,10 @@ class Job(Section):
             return self.workers.min, self.workers.max
         count = self.workers or self.interleave or 1
         return count, count
+
+    @property
+    def evaluates(self) -> bool:
+        return self.evaluation.seconds != 0
 
     def for_evaluation(self) -> "Job":
         """This job with the environment that its policy is tested on."""

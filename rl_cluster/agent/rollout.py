@@ -159,16 +159,24 @@ class Collector:
         """Exactly `count` episodes. Each is waited for, so that short ones are not favoured."""
         return Rollout.join([self._run(choose, MAX_EPISODE_STEPS, wave, True, True) for wave in self._waves(count)])
 
-    def play(self, choose: Chooser, count: int, limit: int) -> int:
-        """As `whole_episodes`, keeping no experience. Returns how many were cut short at `limit` steps."""
-        return sum(self._run(choose, limit, wave, True, False) for wave in self._waves(count))
+    def play(self, choose: Chooser, seeds: list[Any], options: list[Any], limit: int) -> tuple[Features, int]:
+        """An episode for each seed, side by side, keeping no experience.
+
+        Returns their first observations, and how many were cut short at `limit` steps.
+        """
+        self.batch.watch.in_environment = True
+        self._begin(first := self.batch.begin_episodes(seeds, options))
+        return first, self._run(choose, limit, np.arange(self.batch.size) < len(seeds), True, False)
 
     def _waves(self, count: int) -> list[np.ndarray]:
         return [np.arange(self.batch.size) < left for left in range(count, 0, -self.batch.size)]
 
-    def _reset(self) -> None:
-        size = self.batch.size
-        self._features = self.batch.reset(self.rng.integers(2**31 - size, size=size).tolist())
+    def draw_seeds(self) -> list[int]:
+        """A vector environment counts up from the first, so they leave it room."""
+        return self.rng.integers(2**31 - self.batch.size, size=self.batch.size).tolist()
+
+    def _begin(self, features: Features) -> None:
+        size, self._features, self._must_reset = self.batch.size, features, False
         self._state = np.zeros((size, self.network.state_size), np.float32)
         # An episode's length is the time less its start, and a step that is not real moves the start on.
         self._totals, self._starts, self._time = np.zeros(size), np.zeros(size, np.int64), 0
@@ -177,7 +185,7 @@ class Collector:
         watch, recurrent = self.batch.watch, self.network.state_size > 0
         watch.in_environment = True
         if self._must_reset:
-            self._reset()
+            self._begin(self.batch.reset(self.draw_seeds()))
         self._must_reset = True  # Unless this ends well, the environments are in no known state.
         recorder = _Recorder(min(limit, 128) if whole else limit, self._state)
         for _ in range(limit):

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rl_cluster.errors import JobError
+
 if TYPE_CHECKING:
     from rl_cluster.job import Job
 
@@ -20,6 +22,21 @@ Address = Annotated[
     str | None,
     typer.Option(metavar="RAY", help="A Ray cluster's host:port, or auto.  [default: start Ray here]"),
 ]
+Best = Annotated[bool, typer.Option("--best", help="The best checkpoint, however it was chosen.")]
+Latest = Annotated[bool, typer.Option("--latest", help="The last weights, and not the best.")]
+Kept = Annotated[
+    float | None, typer.Option("--checkpoint", metavar="STEPS", help="The checkpoint that was kept at so many steps.")
+]
+Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest actions.")]
+Sampled = Annotated[bool, typer.Option("--sampled", help="Sample actions, as training does.")]
+
+
+def policy_options(best: bool, latest: bool, checkpoint: float | None, greedy: bool, sampled: bool) -> dict[str, Any]:
+    """The flags that name a policy, as the Python calls take them."""
+    if greedy and sampled:
+        raise JobError("--greedy and --sampled exclude each other")
+    acting = greedy if greedy or sampled else None
+    return {"best": best or None, "latest": latest, "checkpoint": checkpoint, "greedy": acting}
 
 
 def overrides_from(words: list[str] | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -13,12 +14,18 @@ from rl_cluster import __version__
 from rl_cluster.cli import service, sweeps
 from rl_cluster.cli.arguments import (
     Address,
+    Best,
     Folder,
+    Greedy,
     JobAndOverrides,
+    Kept,
+    Latest,
     Out,
     Overrides,
+    Sampled,
     job_from,
     overrides_from,
+    policy_options,
 )
 from rl_cluster.cli.results import describe_evaluation, describe_run, working
 from rl_cluster.errors import JobError, RunFailed, Terminated
@@ -70,15 +77,18 @@ def evaluate(
     folder: Folder,
     words: Overrides = None,
     episodes: Annotated[int | None, typer.Option(help="How many episodes.  [default: 20]")] = None,
-    best: Annotated[bool, typer.Option("--best", help="Score the best checkpoint, not the latest.")] = False,
-    sampled: Annotated[bool, typer.Option("--sampled", help="Sample actions instead of taking the likeliest.")] = False,
+    best: Best = False,
+    latest: Latest = False,
+    checkpoint: Kept = None,
+    greedy: Greedy = False,
+    sampled: Sampled = False,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes' starts and sampled actions.")] = 0,
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Also film an episode, as .mp4 or .gif.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Score a run's policy on whole episodes."""
+    """Score a run's best policy on whole episodes, acting in the way that scored best."""
     overrides = overrides_from(words)
-    if clash := overrides.keys() & {"episodes", "seed", "best", "greedy", "path", "video"}:
+    if clash := overrides.keys() & {"episodes", "seed", "best", "latest", "checkpoint", "greedy", "path", "video"}:
         raise JobError(f"{min(clash)} is not a setting of evaluate; see rl-cluster evaluate --help")
     from rl_cluster import api
 
@@ -86,9 +96,10 @@ def evaluate(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     with working():
-        result = api.evaluate(folder, episodes, best=best, greedy=not sampled, seed=seed, video=video, **overrides)
-    for problem in result["skipped_checkpoints"]:
-        print(f"{problem}; using {result['checkpoint']}", file=sys.stderr)
+        policy = policy_options(best, latest, checkpoint, greedy, sampled)
+        result = api.evaluate(folder, episodes, seed=seed, video=video, **policy, **overrides)
+    for notice in result["notices"]:
+        print(notice, file=sys.stderr)
     print(json.dumps(result) if as_json else describe_evaluation(result))
 
 
@@ -96,14 +107,19 @@ def evaluate(
 def export(
     folder: Folder,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")],
-    best: Annotated[bool, typer.Option("--best", help="Export the best checkpoint, not the latest.")] = False,
+    best: Best = False,
+    latest: Latest = False,
+    checkpoint: Kept = None,
+    greedy: Greedy = False,
+    sampled: Sampled = False,
     trunk: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where network.trunk is now.")] = None,
 ) -> None:
-    """Write a run's policy as one ONNX file: raw observation in, greedy action out."""
+    """Write a run's best policy as one ONNX file: raw observation in, action out."""
     from rl_cluster.runs import export as exporting
 
-    with working():
-        ports = exporting.export(folder, onnx, best=best, trunk=trunk)
+    with working(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where: print(message, file=sys.stderr)
+        ports = exporting.export(folder, onnx, trunk=trunk, **policy_options(best, latest, checkpoint, greedy, sampled))
     print(f"Wrote {onnx}; ONNX Runtime agrees with the trained policy.")
     print("\n".join(f"  {side[:-1]:6} {line}" for side, lines in ports.items() for line in lines))
 

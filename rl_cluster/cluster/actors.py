@@ -2,56 +2,41 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import pickle
-import sys
 import threading
-from collections.abc import Iterator
-from time import monotonic, perf_counter
+from time import perf_counter
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
+from rl_cluster.clock import awake_time
 from rl_cluster.cluster.handover import collect_from_driver
 from rl_cluster.cluster.shipping import workdir_here
 from rl_cluster.envs.batch import Halted, Watch
-from rl_cluster.envs.loading import users_code, working_in
+from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.training.messages import Reply, Snapshot, Status
 from rl_cluster.training.pacing import Pace
+from rl_cluster.training.parcel import Parcel, pack_with, unpacked_in
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.server import ParameterServer
-from rl_cluster.training.threads import compute_threads
 from rl_cluster.training.worker import Worker
 
 HEARTBEAT_SECONDS = 1.0
 AWAITED = -1  # The incarnation that keeps a worker's place until it joins.
 INLINE_BYTES = 100_000  # Past this, Ray moves a message through shared memory.
-Parcel = tuple[str, list[str], bytes]
+# A driver that has not asked for news in so long is suspended. Training waits, as it would not be saved.
+UNATTENDED_SECONDS = 3.0
 
 
 def pack(plan: Plan) -> Parcel:
-    """The plan may name the user's classes, so it opens only after their folders are on the path."""
-    try:
-        return plan.job.workdir, list(sys.path), cloudpickle.dumps(plan)
-    except Exception as error:
-        raise JobError(
-            f"the job cannot be sent to the workers ({error}); make such objects inside the environment"
-        ) from None
+    return pack_with(cloudpickle.dumps, plan)
 
 
-@contextlib.contextmanager
-def unpacked(parcel: Parcel) -> Iterator[Plan]:
-    workdir, path, content = parcel
-    sys.path += [entry for entry in path if entry not in sys.path]
+def unpacked(parcel: Parcel) -> contextlib.AbstractContextManager[Plan]:
     collect_from_driver()
-    workdir = workdir_here(workdir)
-    with working_in(workdir):
-        plan = pickle.loads(content)
-        plan = dataclasses.replace(plan, job=plan.job.model_copy(update={"workdir": workdir}))
-        with compute_threads(plan.job, plan.architecture.needs_torch):
-            yield plan
+    return unpacked_in(workdir_here(parcel.workdir), parcel)
 
 
 def sealed(message: Any, weights: Any) -> Any:
@@ -75,13 +60,25 @@ class ServerActor:
         for worker in expected:
             self.server.expect(worker, AWAITED)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
-        self._stopped = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self._attended = asyncio.Event()
+        self._attended_at = awake_time()
+
+    def _attend(self) -> None:
+        """The driver has called. The time that training spent waiting for it is taken off the clock."""
+        now = awake_time()
+        self.server.progress.discount(max(0, now - self._attended_at - UNATTENDED_SECONDS))
+        self._attended_at = now
+        self._attended.set()
 
     async def join(self, worker: int, incarnation: int) -> Reply:
         return self.server.join(worker, incarnation)
 
     async def push(self, message: Any) -> Any:
         push = opened(message)
+        if awake_time() - self._attended_at > UNATTENDED_SECONDS:
+            self._attended.clear()
+            await self._attended.wait()
         replies = self.server.push(push)
         if (reply := replies.pop(push.worker, None)) is None:
             due = self._waiting.setdefault(push.worker, asyncio.get_running_loop().create_future())
@@ -95,8 +92,8 @@ class ServerActor:
         for worker, reply in replies.items():
             if due := self._waiting.pop(worker, None):
                 due.set_result(reply)
-        if self.server.stop_reason:
-            self._stopped.set()
+        if self.server.stop_reason or self.server.freezer.has_claim:
+            self._urgent.set()
 
     async def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
         return self.server.heartbeat(worker, incarnation, stuck_seconds)
@@ -106,14 +103,22 @@ class ServerActor:
             self._deliver(self.server.leave(worker, incarnation))
 
     async def poll(self, seconds: float) -> Status:
+        self._attend()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._stopped.wait(), seconds)
+            await asyncio.wait_for(self._urgent.wait(), seconds)
+        if not self.server.stop_reason:
+            self._urgent.clear()
         return self.server.poll()
 
+    async def reject_claim(self) -> None:
+        self._deliver(self.server.reject_claim())
+
     async def snapshot(self) -> Snapshot:
+        self._attend()
         return self.server.snapshot()
 
     async def halt(self, reason: str) -> Status:
+        self._attend()
         self._deliver(self.server.halt(reason))
         return self.server.poll()
 
@@ -178,12 +183,12 @@ class WorkerActor:
 
     def _beat(self, server: Any, index: int, incarnation: int, done: threading.Event) -> None:
         """Tells the server how long the present call into a simulator has taken, and learns when to stop."""
-        watch, calls, moved_at = self._watch, -1, monotonic()
+        watch, calls, moved_at = self._watch, -1, awake_time()
         while not done.wait(HEARTBEAT_SECONDS):
             if watch.calls != calls or not watch.in_environment:
-                calls, moved_at = watch.calls, monotonic()
+                calls, moved_at = watch.calls, awake_time()
             try:
-                stop = ray.get(server.heartbeat.remote(index, incarnation, monotonic() - moved_at))
+                stop = ray.get(server.heartbeat.remote(index, incarnation, awake_time() - moved_at))
             except ray.exceptions.RayError as error:
                 # No later server takes this rollout, and a long one would keep the worker from joining it.
                 stop = isinstance(error, ray.exceptions.ActorDiedError)

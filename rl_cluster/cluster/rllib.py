@@ -19,16 +19,16 @@ from gymnasium import spaces
 
 from rl_cluster.agent.network import Network
 from rl_cluster.agent.rollout import Episode, check_return
-from rl_cluster.cluster.actors import Parcel, pack, unpacked
+from rl_cluster.cluster.actors import pack, unpacked
 from rl_cluster.cluster.capacity import shortage
-from rl_cluster.cluster.team import CLOSE_SECONDS
 from rl_cluster.envs.batch import info_numbers
 from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
-from rl_cluster.training.plan import Plan
+from rl_cluster.training.parcel import Parcel
+from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.screening import Screen
 from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
@@ -334,8 +334,8 @@ class RllibTeam:
         self.trainer = ray.remote(num_cpus=0)(Trainer).remote()
         self._call = self.trainer.start.remote(self._parcel, snapshot)
 
-    def advance(self) -> Status:
-        if not self.server.stop_reason and ray.wait([self._call], timeout=POLL_SECONDS)[0]:
+    def advance(self, seconds: float = POLL_SECONDS) -> Status:
+        if not self.server.stop_reason and ray.wait([self._call], timeout=seconds)[0]:
             try:
                 push = ray.get(self._call)
             except ray.exceptions.RayTaskError as error:
@@ -355,6 +355,9 @@ class RllibTeam:
             report["workers"] *= runners
             report["staleness_max"] = None  # RLlib gives only a mean.
         return status
+
+    def reject_claim(self) -> None:
+        self.server.reject_claim()
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()

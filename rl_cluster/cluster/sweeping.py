@@ -5,9 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.envs.loading import working_in
-from rl_cluster.envs.task import check_task
-from rl_cluster.errors import Interrupted, JobError, RunFailed, import_extra
+from rl_cluster.errors import Interrupted, RunFailed, import_extra
 from rl_cluster.job import Job
 from rl_cluster.presets import METHOD_KEYS
 from rl_cluster.runs.folder import FolderLock, new_folder, refuse_if_taken
@@ -18,20 +16,6 @@ from rl_cluster.sweeps.design import Design
 from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
 from rl_cluster.sweeps.schedule import draw_samples, due
 from rl_cluster.sweeps.watch import Watcher
-
-
-def _registrations(job: Job) -> list[Any]:
-    """Those of the training environment and the evaluation's, once the job's network has been found to fit both."""
-    plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
-    if (tested := job.for_evaluation()) == job:
-        return [plan.task.spec]
-    try:
-        with working_in(job.workdir):
-            task = check_task(tested)
-        plan.architecture.check_fits(task)
-    except JobError as error:
-        raise JobError(f"evaluation: {error}") from None
-    return [plan.task.spec, task.spec]
 
 
 def check_environments(design: Design) -> list[Any]:
@@ -48,7 +32,8 @@ def check_environments(design: Design) -> list[Any]:
     specs, crashes = [], []
     for job in {shape(job): job for job in design.jobs}.values():
         try:
-            specs += _registrations(job)
+            plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
+            specs += [plan.task.spec, plan.for_evaluation().task.spec]
         except RunFailed as error:
             crashes.append(error)
     if not specs:

@@ -8,22 +8,22 @@ import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
-from time import monotonic
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rl_cluster.clock import awake_time
 from rl_cluster.cluster.actors import AWAITED, RemoteServer, RemoteWorker, pack
 from rl_cluster.cluster.capacity import may_grow, shortage
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.training.messages import Snapshot, Status
-from rl_cluster.training.plan import Plan
+from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
-# A worker that fails so many times in a row, without one push between, will not get better.
-FAILURE_LIMIT = 3
-CLOSE_SECONDS = 10.0
+# A worker that fails so many times in a row will not get better. The row is broken by an episode that ends, or by
+# training for so long. A push is not enough: a simulator that crashes at each episode's end makes some before it.
+FAILURE_LIMIT, HEALTHY_SECONDS = 3, 600.0
 # A worker that has no process after so long is taken to be waiting for room.
 PLACING_SECONDS = 20.0
 # How long to wait for nodes, and for an answer from the server.
@@ -55,8 +55,8 @@ class RayTeam:
         self._incarnations: dict[int, count] = defaultdict(count)
         self._lost_nodes = 0
         self._was_whole = False
-        self._whole_at = self._served_at = monotonic()
-        self._told_of_wait = False
+        self._whole_at = self._served_at = awake_time()
+        self._told_of_wait = self._interrupted = False
 
     def start(self, snapshot: Snapshot) -> None:
         fewest, most = self.plan.job.worker_range
@@ -92,7 +92,7 @@ class RayTeam:
 
     def _run(self, index: int) -> None:
         slot = self.slots[index]
-        slot.due_since = monotonic()
+        slot.due_since = awake_time()
         slot.running = slot.actor.run.remote(self.server, self._parcel, index, slot.incarnation, self._generation)
 
     def _ask(self, call: Any) -> Any:
@@ -115,23 +115,24 @@ class RayTeam:
         for slot in self.slots.values():
             if slot.placing in resolved:
                 with contextlib.suppress(ray.exceptions.RayError):  # Its `running` fails as well.
-                    slot.node, slot.due_since = ray.get(slot.placing), monotonic()
+                    slot.node, slot.due_since = ray.get(slot.placing), awake_time()
         return resolved
 
-    def advance(self) -> Status:
-        status = self._ask(self.server.poll.remote(POLL_SECONDS))
-        if status.stop_reason:
+    def advance(self, seconds: float = POLL_SECONDS) -> Status:
+        status = self._ask(self.server.poll.remote(seconds))
+        if status.stop_reason or self._interrupted:  # After a signal, workers that die are not replaced.
             return status
         resolved, plan = self._resolved(), self.plan
         start_limit = PLACING_SECONDS + plan.step_timeout + 10 * plan.envs_per_worker * plan.task.start_seconds
         for index, slot in list(self.slots.items()):
-            if status.pushes.get(index):
+            endless = plan.job.continuing or awake_time() - slot.due_since > HEALTHY_SECONDS
+            if status.episodes.get(index) or (endless and status.pushes.get(index)):
                 slot.failures = 0
             if slot.running in resolved:
                 self._review(index)
             elif status.silence.get(index, 0) > plan.step_timeout:
                 self._replace(index, f"worker {index} hung for over {plan.step_timeout:g} s (step_timeout)")
-            elif slot.node and index not in status.silence and monotonic() - slot.due_since > start_limit:
+            elif slot.node and index not in status.silence and awake_time() - slot.due_since > start_limit:
                 self._replace(index, f"worker {index} hung for {start_limit:.0f} s at its start (step_timeout)")
         self._mind_room()
         return status
@@ -175,7 +176,7 @@ class RayTeam:
 
     def _mind_room(self) -> None:
         """Says what a run that is short of workers waits for, and ends one that waits in vain."""
-        job, now = self.plan.job, monotonic()
+        job, now = self.plan.job, awake_time()
         missing = job.worker_range[0] - sum(slot.node is not None for slot in self.slots.values())
         if missing <= 0:
             self._was_whole, self._whole_at, self._told_of_wait = True, now, False
@@ -195,11 +196,14 @@ class RayTeam:
                 raise RunFailed(f"waited {PATIENCE_SECONDS:.0f} s for nodes to join: {lack}")
             self._served_at = now
 
+    def reject_claim(self) -> None:
+        self._ask(self.server.reject_claim.remote())
+
     def snapshot(self) -> Snapshot:
         return self._ask(self.server.snapshot.remote())
 
     def interrupt(self) -> None:
-        """`advance` never takes long here."""
+        self._interrupted = True
 
     def halt(self, reason: str) -> Status:
         if self.server is None:

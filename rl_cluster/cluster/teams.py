@@ -1,7 +1,10 @@
-"""Which team trains a plan."""
+"""Which team trains a plan, and which evaluator scores it."""
 
+import os
 from typing import Any
 
+from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
+from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import LocalTeam, Team
 
@@ -17,3 +20,13 @@ def team_for(plan: Plan, spares: dict[str, list[Any]] | None = None) -> Team:
     from rl_cluster.cluster.team import RayTeam
 
     return RayTeam(plan, spares)
+
+
+def evaluation_for(plan: Plan, process: EvaluatorProcess) -> Evaluation:
+    if not plan.job.workers:
+        return Evaluator(plan)
+    import ray
+
+    # A simulator that calls Ray itself then joins this cluster, instead of starting one of its own.
+    context = ray.get_runtime_context()
+    return process.assign(plan, os.environ | {"RAY_ADDRESS": context.gcs_address, "RAY_NAMESPACE": context.namespace})

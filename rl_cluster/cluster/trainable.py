@@ -2,11 +2,12 @@
 
 import contextlib
 import fcntl
+import inspect
 import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,15 @@ from typing import Any
 import ray
 from ray import tune
 
-from rl_cluster.cluster.teams import team_for
+from rl_cluster.cluster.teams import evaluation_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job import Job, WorkerRange
 from rl_cluster.job_file import load_job
-from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint, load_checkpoint
+from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
-from rl_cluster.runs.evaluation import score_policy
 from rl_cluster.runs.folder import JOB, FolderLock
-from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
 from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices
@@ -45,6 +45,7 @@ class Trainable(tune.Trainable):
 
     shortest_step_seconds = 0.0
     pause_steps: int | None = None
+    by_last_weights = False  # Whether the last result scores the last weights, and not the best.
 
     @classmethod
     def job_of(cls, config: dict[str, Any]) -> Job:
@@ -75,6 +76,8 @@ class Trainable(tune.Trainable):
         self._driver: Driver | None = None
         self._held = contextlib.ExitStack()
         self._spares: dict[str, list[Any]] = {}
+        # It serves the trials that follow in this process too, and ends by itself when this process does.
+        self._evaluator = EvaluatorProcess()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -101,7 +104,10 @@ class Trainable(tune.Trainable):
         self._held.enter_context(working_in(job.workdir))
         self._held.enter_context(compute_threads(job, plan.architecture.needs_torch))
         team = LocalTeam(plan) if already_reached(prepared) else team_for(plan, self._spares)
-        self._driver = Driver(path, prepared, team)
+        if job.workers and job.evaluates:
+            self._evaluator.start()
+        self._driver = Driver(path, prepared, team, evaluation_for(plan, self._evaluator))
+        self._conclusion: Generator[Status, None, None] | None = None
         self._report: dict[str, Any] = {}
         self._driver.start()
         return self._driver
@@ -115,46 +121,66 @@ class Trainable(tune.Trainable):
             return self._step(self._driver or self._start())
         except Exception as error:
             with contextlib.suppress(Exception):  # The first error is the one to report.
-                self._finish("failure", error)
+                self._finish(error)
             self.cleanup()
             raise
 
     def _step(self, driver: Driver) -> dict[str, Any]:
-        began, notices, reason = time.monotonic(), [], None
-        while not reason:
-            if status := driver.step():
-                if status.failure:
-                    raise RunFailed(status.failure)
-                notices += status.notices
+        began, done = time.monotonic(), False
+        notices: list[str] = []
+        while not done:
+            status = next(self._conclusion, None) if self._conclusion else self._train(driver)
+            done = bool(self._conclusion and not status)
+            if status:
+                self._status, notices = status, notices + status.notices
                 self._report = (status.reports or [self._report])[-1]
-                reason = status.stop_reason or ("steps" if status.steps >= (self.pause_steps or math.inf) else None)
-                if time.monotonic() - began >= (self.shortest_step_seconds if status.reports else LONGEST_STEP_SECONDS):
+                patience = (
+                    self.shortest_step_seconds if status.reports and not self._conclusion else LONGEST_STEP_SECONDS
+                )
+                if time.monotonic() - began >= patience:
                     break
-        assert status
-        result = {"return_mean": None} | self._report | {"steps": status.steps, "seconds": status.seconds}
-        if reason:
-            if not self._finish(reason):
+        result = {"return_mean": None} | self._report | {"steps": self._status.steps, "seconds": self._status.seconds}
+        if done:
+            self._finish()
+            if driver.summary["status"] != "finished":
                 raise RunFailed("the parameter server was lost as the trial ended")
-            result |= {key: driver.summary[key] for key in ("steps", "seconds", "return_mean", "reward_per_step")}
-            result |= {"done": True, "stop_reason": reason, "evaluation_score": _evaluate(driver)}
+            kept = ("steps", "seconds", "return_mean", "reward_per_step", "stop_reason")
+            result |= (
+                {key: driver.summary[key] for key in kept} | {"done": True} | _scores(driver, self.by_last_weights)
+            )
             self.cleanup()
         score = result.get("reward_per_step" if driver.job.continuing else "return_mean")
         result["score"] = math.nan if score is None else score
         return result | {"run_folder": str(driver.path), "notices": "\n".join(notices)}
 
-    def _finish(self, reason: str, failure: Exception | None = None) -> Status | None:
+    def _train(self, driver: Driver) -> Status | None:
+        if status := driver.step():
+            if status.failure:
+                raise RunFailed(status.failure)
+            if reason := status.stop_reason or ("steps" if status.steps >= (self.pause_steps or math.inf) else None):
+                # A trial without a score could not be ranked, so stop.seconds does not cut its evaluation short.
+                self._conclusion = driver.conclude(reason, bounded=False, report_last=self.by_last_weights)
+        return status
+
+    def _finish(self, failure: Exception | None = None) -> None:
         driver, self._driver = self._driver, None
-        return driver.finish(reason, failure) if driver else None
+        if driver:
+            if self._conclusion and inspect.getgeneratorstate(self._conclusion) != inspect.GEN_CLOSED:
+                driver.interrupt()
+                self._conclusion.close()
+            driver.finish(failure)
 
     def cleanup(self) -> None:
         with self._held:
-            self._finish("signal")
+            self._finish()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """A checkpoint is a small run folder, which `load_policy` and `evaluate` can read."""
         if self._driver:
             self._driver.save()
         copy_checkpoint(self.run_folder, Path(checkpoint_dir))
+        if has_checkpoint(self.run_folder, "best"):
+            copy_checkpoint(self.run_folder, Path(checkpoint_dir), "best")
         shutil.copy(self.run_folder / JOB, checkpoint_dir)
 
     def load_checkpoint(self, checkpoint: Any) -> None:
@@ -162,15 +188,20 @@ class Trainable(tune.Trainable):
         with self._held:
             self._lock()
             copy_checkpoint(Path(checkpoint), self.run_folder)
+            if has_checkpoint(Path(checkpoint), "best"):  # This trial may have a better one of its own.
+                copy_checkpoint(Path(checkpoint), self.run_folder, "best", "contender")
 
 
-def _evaluate(driver: Driver) -> float | None:
-    """None if no episode has ended in training: it might never end here either."""
-    job = driver.job
-    if not (driver.summary["episodes"] or job.continuing):
-        return None
-    policy = policy_of(load_checkpoint(driver.path), job.workdir)
-    return score_policy(driver.plan, policy, job.evaluation.episodes, True, job.seed)["score"]
+def _scores(driver: Driver, by_last_weights: bool) -> dict[str, Any]:
+    """The score is None if no episode has ended, in training or in evaluation, or if the evaluation failed."""
+    assert driver.judge
+    best, job = driver.summary["best"], driver.job
+    if driver.summary["final_evaluation"] != "done" or not (
+        driver.summary["episodes"] or job.continuing or best["episodes"] > best["cut_short"]
+    ):
+        return {"evaluation_score": None, "evaluation_actions": None}
+    score = driver.judge.last_weights.get("evaluation_score", best["score"]) if by_last_weights else best["score"]
+    return {"evaluation_score": score, "evaluation_actions": best["actions"]}
 
 
 @contextlib.contextmanager

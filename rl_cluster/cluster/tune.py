@@ -63,7 +63,7 @@ class _LegTrainable(Trainable):
         return self.run_folder.parent
 
     def step(self) -> dict[str, Any]:
-        self.pause_steps = self.config["milestone"]
+        self.pause_steps, self.by_last_weights = self.config["milestone"], self.config["by_last_weights"]
         try:
             return super().step()
         except (JobError, RunFailed, OSError) as error:  # Raised, it would cost the warm process too.
@@ -96,7 +96,9 @@ class _Dispatcher(tune.search.Searcher):
         # The server stops on the very step. A falling step size needs the whole budget, so that leg is watched instead.
         if leg.milestone and job.schedule != "linear":
             job = job.model_copy(update={"stop": job.stop.model_copy(update={"steps": leg.milestone})})
-        place = {"folder": str(self.sweep.path / leg.trial), "workdir": job.workdir, "path": sys.path}
+        place: dict[str, Any] = {"folder": str(self.sweep.path / leg.trial), "workdir": job.workdir, "path": sys.path}
+        # A population copies the last weights of its leaders, so those are the ones to compare.
+        place["by_last_weights"] = bool(leg.milestone) and self.sweep.design.tune.scheduler == "pbt"
         return place | {"milestone": leg.milestone, "job": cloudpickle.dumps((job, self.specs))}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -125,7 +127,7 @@ class _Follower(tune.Callback):
             self._end(trial, {"error": result["error"]})
         elif result["done"]:
             kept = {key: result[key] for key in ("steps", "seconds", "return_mean", "stop_reason")}
-            self._end(trial, kept | {"score": result["evaluation_score"]})
+            self._end(trial, kept | {"score": result["evaluation_score"], "actions": result["evaluation_actions"]})
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if leg := self.dispatcher.legs.get(trial.trial_id):

@@ -75,6 +75,10 @@ class EnvBatch:
     def reset(self, seeds: list[int]) -> Features:
         raise NotImplementedError
 
+    def begin_episodes(self, seeds: list[Any], options: list[Any]) -> Features:
+        """Resets the first environments for one episode each. After it, they need not reset themselves."""
+        return self.reset(seeds)
+
     def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
         """Takes the network's action rows. What a step does to environments that are not `active` is ignored.
 
@@ -115,6 +119,7 @@ class PlainBatch(EnvBatch):
         self._whole: Any = None if self.mask_source else self._parts.get("observation")
         self._nobody = self._active = np.zeros(self.size, bool)
         self._rows: list[int] = []
+        self._resets_itself = True
         self.envs: list[Any] = []
         with contextlib.ExitStack() as opened:
             for row in range(self.size):
@@ -132,6 +137,14 @@ class PlainBatch(EnvBatch):
         for row, env in enumerate(self.envs):
             self.watch.tick()
             self._see(row, *env.reset(seed=seeds[row]))
+        return self.features(self._parts, self._masks)
+
+    def begin_episodes(self, seeds: list[Any], options: list[Any]) -> Features:
+        # A simulator may move on to its next scenario at each reset, so none may be reset twice for an episode.
+        self._resets_itself = False
+        for row, (seed, scenario) in enumerate(zip(seeds, options, strict=True)):
+            self.watch.tick()
+            self._see(row, *self.envs[row].reset(seed=seed, **({} if scenario is None else {"options": scenario})))
         return self.features(self._parts, self._masks)
 
     def step(self, actions: np.ndarray, active: np.ndarray) -> Step:
@@ -156,7 +169,10 @@ class PlainBatch(EnvBatch):
                 else:
                     truncated = truncated.copy()
                     truncated[row] = True
-                    last_rows.append(self._last_features(row, observation, info))
+                    if self._resets_itself:
+                        last_rows.append(self._last_features(row, observation, info))
+                if not self._resets_itself:
+                    continue
                 observation, info = envs[row].reset()
             if type(observation) is array and observation.shape == shape:
                 whole[row] = observation

@@ -1,6 +1,7 @@
 """Checks a job's environment once, and records what workers need to know about it."""
 
 import contextlib
+import copy
 import inspect
 import time
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
-from rl_cluster.envs.vector import Unfit, VectorBatch, is_atari, make_vector
+from rl_cluster.envs.vector import Pool, Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 
@@ -30,9 +31,11 @@ class Task:
     mask_source: str | None  # observation, info or method
     start_seconds: float
     step_seconds: float
+    preprocessed_atari: bool = False
 
 
-def check_task(job: Job, index: int = 0) -> Task:
+def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) -> Task:
+    """`options` go to its first reset."""
     with users_code("checking the environment"):
         if job.backend == "envpool":
             return _try_vector(job, "envpool", None)
@@ -45,7 +48,7 @@ def check_task(job: Job, index: int = 0) -> Task:
             entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
         with contextlib.closing(make_env(job, spec, index)) as env:
-            task = _try_out(env, spec, job.seed, started)
+            task = _try_out(env, spec, job.seed, started, options)
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)
@@ -74,11 +77,17 @@ def _try_vector(job: Job, backend: str, spec: Any) -> Task:
             leaf.take(observation, 1)
         if MASK in info or _holds_mask(observation_space):
             raise Unfit(backend, NO_MASKS)
-        env.step(actions.stacked(np.zeros((1, actions.groups + actions.numbers))))
-        return Task(spec, backend, observation_space, actions.space, None, ready - started, time.perf_counter() - ready)
+        step_seconds = []
+        for _ in range(3):
+            began = time.perf_counter()
+            env.step(actions.stacked(np.zeros((1, actions.groups + actions.numbers))))
+            step_seconds.append(time.perf_counter() - began)
+        seconds = ready - started, min(step_seconds)
+        atari = backend == "ale" or (isinstance(env, Pool) and env.is_atari)
+        return Task(spec, backend, observation_space, actions.space, None, *seconds, atari)
 
 
-def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
+def _try_out(env: Any, spec: Any, seed: int, started: float, options: dict[str, Any] | None) -> Task:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise JobError(f"the environment has no {name}")
@@ -88,7 +97,9 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
         inspect.signature(env.unwrapped.reset).bind(seed=seed)
     except TypeError:
         raise JobError(OLD_GYM) from None
-    result = env.reset(seed=seed % 2**31)
+    if options is not None and not _takes_options(env):
+        raise JobError("options need a reset that takes them: reset(self, *, seed=None, options=None)")
+    result = env.reset(seed=seed % 2**31, **({} if options is None else {"options": copy.deepcopy(options)}))
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise JobError(OLD_GYM)
     observation, info = result[0], _checked_info("reset", result[1])
@@ -113,6 +124,12 @@ def _try_out(env: Any, spec: Any, seed: int, started: float) -> Task:
     # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
     observation_space, action_space = (rebuild(describe(space)) for space in (env.observation_space, env.action_space))
     return Task(spec, "plain", observation_space, action_space, mask_source, start_seconds, min(step_seconds))
+
+
+def _takes_options(env: Any) -> bool:
+    with contextlib.suppress(TypeError):
+        return bool(inspect.signature(env.unwrapped.reset).bind(options={}))
+    return False
 
 
 def _step(env: Any, action: Any) -> Any:

@@ -95,6 +95,7 @@ class Pool:
             raise Unfit("envpool", f"env_kwargs do not fit {job.env}: {str(error).splitlines()[0]:.200}") from None
         if task.config.max_num_players > 1:
             raise Unfit("envpool", f"{job.env} has several players")
+        self.is_atari = type(task).__name__ == "AtariEnvSpec"
         self.single_observation_space = task.gymnasium_observation_space
         self.single_action_space = task.gymnasium_action_space
         self._make = lambda seed: envpool.make_gymnasium(name, seed=seed, **kwargs)

@@ -16,8 +16,8 @@ from rl_cluster.runs.files import as_json, write_durably
 from rl_cluster.training.messages import Snapshot
 
 FORMAT = 1
-# How many of each kind stay. A `contender` awaits the final evaluation, and a `kept` one is never removed.
-RETAINED = {"latest": 3, "best": 1, "contender": 1}
+# How many of each kind stay. The judge removes a `contender` once it is evaluated, and nothing removes a `kept` one.
+RETAINED = {"latest": 3, "best": 1}
 ARRAYS, RECORD = "state.safetensors", "state.json"
 
 
@@ -42,19 +42,18 @@ def has_checkpoint(run: Path, kind: str = "latest") -> bool:
     return bool(_saved(run, kind))
 
 
-def kept_steps(run: Path) -> list[int]:
-    """The multiples of `keep_every_steps` at which a checkpoint was kept."""
-    return sorted(map(_serial, _saved(run, "kept")))
+def serials(run: Path, kind: str) -> list[int]:
+    """A kept checkpoint's serial number is the steps at which it was due."""
+    return sorted(map(_serial, _saved(run, kind)))
 
 
-def remove_checkpoints(run: Path, kind: str) -> None:
-    for path in _saved(run, kind):
-        shutil.rmtree(path)
+def remove_checkpoint(run: Path, kind: str, serial: int) -> None:
+    shutil.rmtree(run / "checkpoints" / f"{kind}-{serial:06d}", ignore_errors=True)
 
 
 def save_checkpoint(
     run: Path, kind: str, architecture: Architecture, snapshot: Snapshot, serial: int | None = None
-) -> None:
+) -> int:
     arrays = {"weights": snapshot.weights} | {f"rule/{name}": array for name, array in snapshot.rule.items()}
     for name, moments in snapshot.statistics.items():
         arrays |= {
@@ -63,7 +62,7 @@ def save_checkpoint(
     content = safetensors.numpy.save(arrays)
     header = {"format": FORMAT, "crc32": zlib.crc32(content), "architecture": architecture.to_json()}
     earlier, partial = _saved(run, kind), run / "checkpoints" / ".partial"
-    serial = serial or (_serial(earlier[0]) + 1 if earlier else 0)
+    serial = (_serial(earlier[0]) + 1 if earlier else 0) if serial is None else serial
     try:
         partial.mkdir(parents=True, exist_ok=True)
         write_durably(partial / ARRAYS, content)
@@ -73,6 +72,7 @@ def save_checkpoint(
         shutil.rmtree(partial, ignore_errors=True)
     for old in earlier[RETAINED[kind] - 1 :] if kind in RETAINED else []:
         shutil.rmtree(old)
+    return serial
 
 
 def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) -> Checkpoint:
@@ -93,10 +93,10 @@ def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) 
     raise JobError(f"{run} is not a run folder: it has no checkpoint")
 
 
-def copy_checkpoint(source: Path, target: Path) -> None:
-    """Makes the latest checkpoint of one run the latest of another."""
-    checkpoint = load_checkpoint(source)
-    save_checkpoint(target, "latest", checkpoint.architecture, checkpoint.snapshot)
+def copy_checkpoint(source: Path, target: Path, kind: str = "latest", new_kind: str | None = None) -> None:
+    """Makes the newest checkpoint of that kind in one run the newest in another."""
+    checkpoint = load_checkpoint(source, kind)
+    save_checkpoint(target, new_kind or kind, checkpoint.architecture, checkpoint.snapshot)
 
 
 def _read(path: Path) -> tuple[Architecture, Snapshot]:

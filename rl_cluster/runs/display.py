@@ -1,8 +1,10 @@
 """Progress on standard error: a live panel on a terminal, plain lines elsewhere."""
 
+import contextlib
 import os
 import sys
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -30,17 +32,18 @@ def heading(plan: Plan) -> str:
 
 
 class Display:
-    def __init__(self, plan: Plan) -> None:
-        self.job = plan.job
+    def __init__(self, plan: Plan, on_lost_output: Callable[[OSError], None]) -> None:
+        self.job, self._on_lost_output = plan.job, on_lost_output
         self._key, self._label = (
             ("reward_per_step", "reward per step") if self.job.continuing else ("return_mean", "return")
         )
         self._report: dict[str, Any] = {}
+        self._evaluated: dict[str, Any] = {}
         self._curve: list[float] = []
         self._marks: deque[tuple[float, int]] = deque(maxlen=40)
         self._printed_at, self._printed_steps = 0.0, 0
         self._live = None
-        print(heading(plan), file=sys.stderr, flush=True)
+        self._print(heading(plan))
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from rich.console import Console
             from rich.live import Live
@@ -49,10 +52,17 @@ class Display:
             self._live = Live("starting…", console=console, refresh_per_second=4)
             self._live.start()
 
+    def _print(self, line: str) -> None:
+        try:
+            print(line, file=sys.stderr, flush=True)
+        except OSError as error:
+            self._on_lost_output(error)
+
     def __call__(self, status: Status) -> None:
         for notice in status.notices:
-            print(notice, file=sys.stderr, flush=True)
+            self._print(notice)
         for self._report in status.reports:
+            self._evaluated = self._report if "evaluation_score" in self._report else self._evaluated
             if self._report[self._key] is not None:
                 self._curve.append(self._report[self._key])
         if len(self._curve) > 100 * CURVE_WIDTH:
@@ -66,7 +76,7 @@ class Display:
         ):
             self._printed_at, self._printed_steps = monotonic(), self._report["steps"]
             facts = self._facts(status)
-            print(" | ".join(f"{name} {value}" for name, value in facts.items()), file=sys.stderr, flush=True)
+            self._print(" | ".join(f"{name} {value}" for name, value in facts.items()))
 
     def _rate(self) -> float:
         (began, first), (now, last) = self._marks[0], self._marks[-1]
@@ -81,6 +91,8 @@ class Display:
             "time": str(timedelta(seconds=round(status.seconds))),
             self._label: number(self._curve[-1]) if self._curve else "(no episode has ended yet)",
         }
+        if evaluated := self._evaluated:
+            facts["evaluation"] = f"{number(evaluated['evaluation_score'])} at {evaluated['evaluation_steps']:,} steps"
         facts |= {key: number(report[key]) for name in self.job.stop.info if (key := f"info/{name}") in report}
         if report:
             facts["steps/s"] = f"{self._rate():,.0f}"
@@ -125,4 +137,5 @@ class Display:
 
     def close(self) -> None:
         if self._live:
-            self._live.stop()
+            with contextlib.suppress(OSError):  # The terminal may have been closed.
+                self._live.stop()

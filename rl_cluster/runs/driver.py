@@ -2,102 +2,147 @@
 
 import contextlib
 import dataclasses
-import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from rl_cluster import __version__
-from rl_cluster.envs.batch import Halted, Watch
-from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, save_checkpoint
-from rl_cluster.runs.evaluation import score_policy
+from rl_cluster.clock import awake_time
+from rl_cluster.envs.batch import Halted
+from rl_cluster.errors import RunFailed
+from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
+from rl_cluster.evaluation.referee import Steps
+from rl_cluster.runs.checkpoints import save_checkpoint
 from rl_cluster.runs.folder import MetricsLog, write_job, write_summary
-from rl_cluster.runs.policies import policy_of
+from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import Prepared
 from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.plan import exploration
 from rl_cluster.training.progress import Progress
-from rl_cluster.training.team import ServerLost, Team
+from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
 SUMMARY_SECONDS = 2.0
 KEPT_INCIDENTS = 200
 # The server has been lost so often without a new checkpoint that something else must be wrong.
 SERVER_LOSS_LIMIT = 5
-# An evaluation is announced once it has taken so long, and may pass stop.seconds by a tenth and so long.
-LONG_EVALUATION_SECONDS, OVERTIME_SECONDS = 5.0, 10.0
+LONG_EVALUATION_SECONDS = 5.0  # An evaluation that keeps the user waiting for so long is announced.
+VERDICT_POLL_SECONDS = 0.02
+# The driver holds a recent copy of the server's state, and spends at most this share of its time on fetching it.
+COPY_SECONDS, COPY_SHARE = 0.5, 0.03
 
 
 class Driver:
-    """Call `run`; or `start`, then `step` until its status has a `stop_reason`, then `finish`.
+    """Call `run`; or `start`, then `step` until its status has a `stop_reason`, then `conclude`, then `finish`.
 
     The caller holds the folder's lock.
     """
 
-    def __init__(self, path: Path, prepared: Prepared, team: Team) -> None:
+    def __init__(self, path: Path, prepared: Prepared, team: Team, evaluation: Evaluation | None = None) -> None:
         self.path, self.team = path, team
         self.plan, self._snapshot, self._notices = prepared
         self.job = self.plan.job
+        self.evaluation = evaluation or Evaluator(self.plan)
+        if isinstance(self.evaluation, Evaluator):
+            self.evaluation.meanwhile = self._during_evaluation
         record = self._snapshot.record
         self.history = {"worker_restarts": 0, "server_restarts": 0, "incidents": []} | record.get("history", {})
         self.summary: dict[str, Any] = {}
         self.interrupted = False
-        self._best: Snapshot | None = None
-        self._best_record: dict[str, Any] = {}
+        self.judge: Judge | None = None
+        self._status: Status | None = None
+        self._stop_reason: str | None = None  # Set once training has ended.
         self._latest: dict[str, Any] = {}
-        self._evaluated_at = record.get("steps", 0)
+        self._last_report: list[dict[str, Any]] = []  # It waits for the final evaluation's score.
         self._server_losses = 0
-        self._watch = Watch()
+        self._waiting_since: float | None = None
+        self._copy_due = 0.0
         self._show: Callable[[Status], None] = lambda status: None
         self._told_of_info = False
 
-    @property
-    def _best_by(self) -> str:
-        return "evaluation" if self.job.evaluation.every_steps else "training"
-
     def start(self) -> None:
         write_job(self.path, self.job)
-        with contextlib.suppress(JobError):  # None yet, or damaged: the next report gives a new one.
-            if has_checkpoint(self.path, "best"):
-                record = load_checkpoint(self.path, "best").snapshot.record
-                if record["best_by"] == self._best_by and record["steps"] > self.history.get("env_changed_at", -1):
-                    self._best_record = record
+        start = dataclasses.replace(self._snapshot, record=self._next_generation())
+        self.judge = Judge(self.path, self.plan, self.evaluation, start)
         self._begin_generation()
+
+    def _next_generation(self) -> dict[str, Any]:
+        return Progress(self.job, self._snapshot).record() | {
+            "generation": self._snapshot.record.get("generation", -1) + 1
+        }
 
     def _begin_generation(self) -> None:
         """Saved before it trains, so that no later start can take the same random streams."""
-        record = Progress(self.job, self._snapshot).record()
-        record |= {
-            "generation": self._snapshot.record.get("generation", -1) + 1,
-            "best_score": self._best_record.get("best_score"),
-        }
-        snapshot = dataclasses.replace(self._snapshot, record=record)
-        self._save(snapshot)
-        self.team.start(snapshot)
-        self._metrics = MetricsLog(self.path, record["steps"])
-        self._write_summary("running", record)
+        self._save(dataclasses.replace(self._snapshot, record=self._next_generation()))
+        self._metrics = MetricsLog(self.path, self._snapshot.record["steps"])
+        self._write_summary("running", self._snapshot.record)
+        self.team.start(self._snapshot)
 
     def step(self) -> Status | None:
-        """Lets training go on for a moment, and records it. None: the server had to be restarted."""
+        """Lets training go on for a moment, and records it. None: the server was lost."""
+        assert self.judge
         try:
-            status = self.team.advance()
-            self._record(status, final=False)
+            self._status = status = self.team.advance(
+                VERDICT_POLL_SECONDS if self.judge.is_confirming else POLL_SECONDS
+            )
+            self.judge.see(status)
+            try:
+                if not (status.stop_reason or self.interrupted):
+                    self._let_judge_work(status)
+            finally:
+                self._record(status)
             if not status.stop_reason:
                 self._keep_up(status)
         except ServerLost as lost:
-            self._restart_server(lost)
+            if not self.interrupted:
+                self._restart_server(lost)
             return None
         return status
 
+    def _let_judge_work(self, status: Status) -> None:
+        assert self.judge
+        with self._evaluating():
+            if self.judge.work():
+                self.team.reject_claim()
+        if self.judge.confirmation:
+            status.stop_reason = self.judge.confirmation.key
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """An evaluator in this process leaves by `Halted`, on a signal or when the driver's own work has failed."""
+        self._waiting_since = awake_time()
+        try:
+            yield
+        except Halted as halted:
+            if halted.__cause__:
+                raise halted.__cause__ from None
+
+    def _during_evaluation(self) -> None:
+        assert self._status
+        try:
+            self._keep_up(self._status)
+            if self._waiting_since and awake_time() - self._waiting_since >= LONG_EVALUATION_SECONDS:
+                self._waiting_since = None
+                notice = f"evaluation at {self._status.steps:,} steps is under way; evaluation.episodes sets its length"
+                if self._stop_reason:
+                    notice = "training has ended and is saved; the final evaluation is under way (evaluation.seconds)"
+                self._show(dataclasses.replace(self._status, reports=[], notices=[notice]))
+        except Exception as error:  # Carried out past the handlers that would blame the environment.
+            raise Halted from error
+
     def _keep_up(self, status: Status) -> None:
         """Writes the checkpoint and the summary, if they are due."""
-        if monotonic() - self._saved_at >= self.job.checkpoint_seconds:
+        now = awake_time()
+        if self._stop_reason:
+            return
+        if now - self._saved_at >= self.job.checkpoint_seconds:
             self.save()
             self._server_losses = 0
-        if monotonic() - self._summarised_at >= SUMMARY_SECONDS:
+        elif self.job.workers and now >= self._copy_due:
+            self._snapshot = self.team.snapshot()
+            self._copy_due = now + max(COPY_SECONDS, (awake_time() - now) / COPY_SHARE)
+        if now - self._summarised_at >= SUMMARY_SECONDS:
             self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
 
     def _restart_server(self, lost: ServerLost) -> None:
@@ -107,30 +152,33 @@ class Driver:
         steps = self._snapshot.record["steps"]
         message = f"the parameter server was lost ({lost}); it returns from the checkpoint at {steps:,} steps"
         self.team.incidents.append({"kind": "server_restart", "message": message})
-        self._evaluated_at = min(self._evaluated_at, steps)
         self._begin_generation()
 
-    def _record(self, status: Status, final: bool) -> None:
-        if status.best:
-            self._nominate(status.best)
-        every = self.job.evaluation.every_steps
+    def _record(self, status: Status) -> None:
+        assert self.judge
         if status.reports and not self.interrupted and not status.failure:
             self._mind_info(status.reports[-1])
-            done = final or status.stop_reason
-            if every and (done or status.reports[-1]["steps"] // every > self._evaluated_at // every):
-                self._evaluate(status)
-        self.team.incidents += status.incidents
-        while self.team.incidents:
-            incident = self.team.incidents.pop(0)
-            if (counter := f"{incident['kind']}s") in self.history:
-                self.history[counter] += 1
-            self.history["incidents"] = [*self.history["incidents"], incident | {"steps": status.steps}][
-                -KEPT_INCIDENTS:
-            ]
-            status.notices.append(incident["message"])
-        status.notices, self._notices = self._notices + status.notices, []
-        self._metrics.append(status.reports)
+        self._note_incidents(status)
+        scores = self.judge.periodic.scores
+        for report in status.reports:
+            if scores and scores[0]["evaluation_steps"] <= report["steps"]:
+                report |= scores.popleft()
+        reports = self._last_report + status.reports
+        self._last_report = reports[-1:] if status.stop_reason else []
+        self._metrics.append(reports[: len(reports) - len(self._last_report)])
         self._latest = status.reports[-1] if status.reports else self._latest
+
+    def _note_incidents(self, status: Status) -> None:
+        assert self.judge
+        for source in (self.team.incidents, status.incidents, self.judge.incidents):
+            for incident in source:
+                if (counter := f"{incident['kind']}s") in self.history:
+                    self.history[counter] += 1
+                incidents = [*self.history["incidents"], incident | {"steps": status.steps}]
+                self.history["incidents"] = incidents[-KEPT_INCIDENTS:]
+                status.notices.append(incident["message"])
+            source.clear()
+        status.notices, self._notices = self._notices + status.notices, []
 
     def _mind_info(self, report: dict[str, Any]) -> None:
         lacking = [key for key in self.job.stop.info if f"info/{key}" not in report]
@@ -139,97 +187,123 @@ class Driver:
             message = "has no mean while some episodes end without that number; give it in every episode's last info"
             self.team.incidents.append({"kind": "info", "message": f"stop.info.{lacking[0]} {message}"})
 
-    def _evaluate(self, status: Status) -> None:
-        report, began, told = status.reports[-1], monotonic(), False
-        name = f"evaluation at {report['steps']:,} steps"
-        allowed = 1.1 * (self.job.stop.seconds or math.inf) + OVERTIME_SECONDS - status.seconds
-
-        def meanwhile() -> None:
-            nonlocal told
-            if monotonic() - began > allowed:
-                raise RunFailed("stop.seconds has passed")
-            try:
-                self._keep_up(status)
-                if not told and monotonic() - began >= LONG_EVALUATION_SECONDS:
-                    told, notice = True, f"{name} is under way; evaluation.episodes and max_steps set its length"
-                    self._show(dataclasses.replace(status, reports=[], notices=[notice]))
-            except Exception as error:  # Carried out past the handlers that would blame the environment.
-                raise Halted from error
-
-        snapshot, self._evaluated_at = self.team.snapshot(), report["steps"]
-        checkpoint = Checkpoint(self.path, self.plan.architecture, snapshot, [])
-        try:
-            policy = policy_of(checkpoint, self.job.workdir)
-            result = score_policy(
-                self.plan, policy, self.job.evaluation.episodes, True, self.job.seed, self._watch, meanwhile
-            )
-        except Halted as halted:
-            if halted.__cause__:
-                raise halted.__cause__ from None
-            return
-        except RunFailed as error:  # Nothing was learnt from it, so training can go on.
-            self.team.incidents.append({"kind": "evaluation", "message": f"{name} was dropped: {error}"})
-            return
-        report |= {"evaluation_score": result["score"], "evaluation_steps": snapshot.record["steps"]}
-        record = {"steps": snapshot.record["steps"], "best_score": (True, result["score"])}
-        self._nominate(Snapshot(snapshot.weights, snapshot.statistics, {}, record))
-
-    def _nominate(self, candidate: Snapshot) -> None:
-        if tuple(candidate.record["best_score"]) >= tuple(self._best_record.get("best_score", ())):
-            self._best_record = candidate.record = candidate.record | {"best_by": self._best_by}
-            self._best = candidate
-
     def save(self) -> None:
-        self._save(self.team.snapshot())
+        self._save(self._snapshot if self._stop_reason else self.team.snapshot())
 
     def _save(self, snapshot: Snapshot) -> None:
-        for kind, state in (("best", self._best), ("latest", snapshot)):
-            if state:
-                extras = {"exploration": exploration(self.job)} | (
-                    {"history": self.history} if kind == "latest" else {}
-                )
-                save_checkpoint(
-                    self.path,
-                    kind,
-                    self.plan.architecture,
-                    dataclasses.replace(state, record=state.record | extras),
-                )
-        self._snapshot, self._best, self._saved_at = snapshot, None, monotonic()
-        self._latest = snapshot.record
+        assert self.judge
+        self.judge.save()
+        record = snapshot.record | {"exploration": exploration(self.job), "history": self.history}
+        if self.judge.confirmation:
+            record["confirmed"] = self.judge.confirmation.record()
+        snapshot = dataclasses.replace(snapshot, record=record)
+        save_checkpoint(self.path, "latest", self.plan.architecture, snapshot)
+        self._snapshot, self._latest, self._saved_at = snapshot, record, awake_time()
+        self._copy_due = max(self._copy_due, self._saved_at + COPY_SECONDS)
 
     def interrupt(self) -> None:
         """Safe in a signal handler."""
-        self.interrupted = self._watch.halted = True
+        self.interrupted = True
+        self.evaluation.interrupt()
         self.team.interrupt()
 
-    def finish(self, reason: str, failure: BaseException | str | None = None) -> Status | None:
-        """Stops the team, saves, and writes the outcome. `reason` is a stop_reason, `signal` or `failure`."""
-        status = None
+    def _end_training(self, reason: str) -> Status | None:
+        """Stops the team, and saves. None: the server was lost, so its last copy was saved."""
+        assert self.judge
+        self._stop_reason, self._status = reason, None
+        if self.interrupted and self.job.workers:
+            # If the signal has ended Ray too, the next call to it can end this process without a word.
+            self._save(self._snapshot)
+            self._write_summary("interrupted", self._snapshot.record | {"stop_reason": "signal", "workers": 0})
         try:
-            with contextlib.suppress(ServerLost):  # The last checkpoint stands.
-                status = self.team.halt(reason)
-                self._record(status, final=failure is None)
-                self._save(self.team.snapshot())
+            status = self.team.halt(reason)
+            self.judge.see(status)
+            self._record(status)
+            self._snapshot, self._status = self.team.snapshot(), status
+        except ServerLost:
+            pass
+        if self.interrupted or reason == "failure":
+            self.judge.periodic.take_the_rest()
+        self._save(self._snapshot)
+        return self._status
+
+    def conclude(self, reason: str, bounded: bool = True, report_last: bool = False) -> Generator[Status, None, None]:
+        """Ends training and does the final evaluation. It yields what there is to show, several times a second."""
+        if not (status := self._end_training(reason)):
+            return
+        assert self.judge
+        yield status
+        self.team.close()  # The simulator may allow no more copies than training had.
+        self._write_summary("running", self._snapshot.record | {"workers": 0})
+        with self._evaluating():
+            for steps in (self._verdicts(reason), self.judge.conclude(self._snapshot, bounded, report_last)):
+                for _ in steps:
+                    if self.interrupted:
+                        steps.close()
+                        return
+                    self.evaluation.wait(POLL_SECONDS)
+                    self._during_evaluation()
+                    yield self._news(status)
+        yield self._news(status)
+        self._refuse_a_run_of_crashes()
+
+    def _refuse_a_run_of_crashes(self) -> None:
+        """The budget can run out before a worker has failed often enough to end the run."""
+        assert self.judge
+        crashes = [item["message"] for item in self.history["incidents"] if item["kind"] == "worker_restart"]
+        if (
+            crashes
+            and self.judge.outcome == "failed"
+            and not (self._snapshot.record["episodes"] or self.job.continuing)
+        ):
+            cause = crashes[-1].rpartition("\n")[0]
+            raise RunFailed(f"no episode has ended, in training or in evaluation, without a failure such as: {cause}")
+
+    def _verdicts(self, reason: str) -> Steps[None]:
+        assert self.judge
+        known = self.judge.confirmation
+        yield from self.judge.catch_up(out_of_time=reason == "seconds")
+        if self.judge.confirmation is not known:  # The target was met just as the budget ran out.
+            self._save(self._snapshot)
+
+    def _news(self, status: Status) -> Status:
+        news = dataclasses.replace(status, reports=[], notices=[])
+        self._note_incidents(news)
+        return news
+
+    def finish(self, failure: BaseException | str | None = None) -> None:
+        """Writes the outcome. A run that has not been concluded is saved as interrupted, or as failed."""
+        whole = self._stop_reason and self._status and not self.interrupted
+        try:
+            if (
+                self.judge
+                and not self._stop_reason
+                and (status := self._end_training("failure" if failure else "signal"))
+            ):
+                self._show(status)
+            if self.judge:
+                self.judge.save()
+                self._metrics.append([report | self.judge.last_weights for report in self._last_report])
         except Exception as error:
             failure = failure or error
             raise
         finally:
-            outcome = "failed" if failure else "interrupted" if reason == "signal" or not status else "finished"
+            reason = self.judge.confirmation.key if self.judge and self.judge.confirmation else self._stop_reason
+            outcome, reason = (
+                ("failed", "failure") if failure else ("finished", reason) if whole else ("interrupted", "signal")
+            )
             details = {"stop_reason": reason, "error": failure and str(failure), "workers": 0}
-            try:
+            with contextlib.closing(self.team), contextlib.closing(self.judge or self.evaluation):
                 self._write_summary(outcome, self._snapshot.record | details)
-            finally:
-                self.team.close()
-        return status
 
     def _write_summary(self, status: str, record: dict[str, Any]) -> None:
         counted = Progress(self.job, Snapshot(self._snapshot.weights, {})).record().keys() - {"recent_episodes"}
-        best = self._best_record
         self.summary = {
             "status": status,
             **{key: value for key, value in record.items() if key in counted},
             **{key: record.get(key) for key in ("workers", "stop_reason", "error")},
-            "best": {"score": best["best_score"][1], "steps": best["steps"], "by": best["best_by"]} if best else None,
+            "best": self.judge and self.judge.best,
+            "final_evaluation": self.judge.outcome if self.judge else "due",
             **self.history,
             "envs_per_worker": self.plan.envs_per_worker,
             "backend": self.plan.task.backend,
@@ -237,7 +311,7 @@ class Driver:
             "versions": self.summary.get("versions") or _versions(),
         }
         write_summary(self.path, self.summary)
-        self._summarised_at = monotonic()
+        self._summarised_at = awake_time()
 
     def run(self, show: Callable[[Status], None]) -> None:
         self._show = show
@@ -257,15 +331,17 @@ class Driver:
                     self._show(status)
             if status and status.failure:
                 raise RunFailed(status.failure)
+            if status and status.stop_reason:
+                for news in self.conclude(status.stop_reason):
+                    self._show(news)
         except KeyboardInterrupt:  # Repeated signals: the first did not get through a hung simulator.
             self.interrupt()
         except Exception as error:
             with contextlib.suppress(Exception):  # The first error is the one to report.
-                self.finish("failure", error)
+                self.finish(error)
             error.add_note(f"The run so far is in {self.path}")
             raise
-        if status := self.finish((status and status.stop_reason) or "signal"):
-            self._show(status)
+        self.finish()
 
 
 def _versions() -> dict[str, str]:

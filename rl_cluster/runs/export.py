@@ -16,6 +16,7 @@ from rl_cluster.errors import JobError, RunFailed, import_extra
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.runs.policies import open_selection, policy_of
 from rl_cluster.runs.selection import Wanted
+from rl_cluster.runs.settling import settle
 
 if TYPE_CHECKING:
     from rl_cluster.agent.graph import PolicyGraph
@@ -37,7 +38,13 @@ def export(
     Returns a line for each of its inputs and outputs.
     """
     file = Path(onnx)
-    chosen, workdir = open_selection(path, Wanted.of(best, latest, checkpoint), trunk, trunk_kwargs)
+    wanted = Wanted.of(best, latest, checkpoint)
+    trunks = {"network.trunk": trunk, "network.trunk_kwargs": trunk_kwargs}
+    for problem in (
+        settle(Path(path).absolute(), {key: part for key, part in trunks.items() if part}) if wanted.is_best else ()
+    ):
+        warnings.warn(problem, stacklevel=2)
+    chosen, workdir = open_selection(path, wanted, trunk, trunk_kwargs)
     if file.is_dir() or not file.parent.is_dir():
         raise JobError(f"cannot write {file}: it should be a file in a folder that exists")
     runtime = import_extra("onnxruntime", "export", "onnx")

@@ -1,15 +1,16 @@
 """All that can refuse a job, done before Ray starts and before anything is written."""
 
 import dataclasses
+import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_cluster.agent.architecture import Architecture, design
 from rl_cluster.agent.network import Network
-from rl_cluster.envs.loading import working_in
-from rl_cluster.envs.task import check_task
+from rl_cluster.envs.loading import entry_point, find_spec, registered, resolve, users_code, working_in
+from rl_cluster.envs.task import Task, check_task
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job
+from rl_cluster.job import Job, NetworkSettings
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
 from rl_cluster.maths.moments import without
 from rl_cluster.presets import PRESETS, ignored_keys
@@ -19,6 +20,7 @@ from rl_cluster.runs.policies import with_trunk
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan, check_method_fits, env_indices
 from rl_cluster.training.progress import Progress
+from rl_cluster.variables import expanded
 
 # The stored weights, optimiser and statistics mean something only under these.
 FIXED_KEYS = (
@@ -49,8 +51,9 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         task = check_task(job, first_env_index)
         architecture = design(job, task)
         network = Network(architecture, job.workdir, job.seed)
+        test = _checked_test(job, architecture, first_env_index)
     check_method_fits(job, network)
-    plan = Plan(job, task, architecture, network.actor.stop, first_env_index)
+    plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
     if not job.init_from:
         return Prepared(plan, Snapshot(network.initial_weights(job.network.log_std), {}), [])
     source = load_checkpoint(Path(job.init_from))
@@ -60,7 +63,46 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     if bool(statistics.keys() - {"returns"}) > job.normalize_observations:
         raise JobError("init_from: those weights need normalize_observations: true")
     network.load(source.snapshot.weights)
-    return Prepared(plan, Snapshot(network.weights, statistics), source.skipped)
+    weights = network.weights.copy()
+    if job.network.log_std != NetworkSettings().log_std:
+        weights[network.spreads] = job.network.log_std
+    return Prepared(plan, Snapshot(weights, statistics), source.skipped)
+
+
+def _checked_test(job: Job, architecture: Architecture, first_env_index: int) -> tuple[Job, Task] | None:
+    """The environment that evaluation uses, if it is not the one that training does."""
+    own = job.evaluation
+    if not job.evaluates or all(part is None for part in (own.env, own.env_kwargs, own.wrappers, own.options)):
+        return None
+    try:
+        tested = evaluation_job(job)
+        task = check_task(tested, first_env_index, first_scenario(job))
+        architecture.check_fits(task)
+    except JobError as error:
+        raise JobError(f"evaluation: {error}") from None
+    return tested, task
+
+
+def evaluation_job(job: Job) -> Job:
+    """Another environment inherits only those of the job's `env_kwargs` that it takes."""
+    tested = job.for_evaluation()
+    if job.evaluation.env is None or job.backend == "envpool":
+        return tested
+    with users_code("checking the environment"):
+        spec = find_spec(tested)
+        creator = entry_point(spec, registered(tested, spec).entry_point) if spec else resolve(tested.env, job.workdir)
+    parameters = inspect.signature(creator).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return tested
+    known = {*parameters, *(job.evaluation.env_kwargs or ()), *(["max_episode_steps"] if spec else ())}
+    return tested.model_copy(
+        update={"env_kwargs": {key: item for key, item in tested.env_kwargs.items() if key in known}}
+    )
+
+
+def first_scenario(job: Job) -> dict[str, Any] | None:
+    scenarios = expanded(job.evaluation.options, "evaluation.options")
+    return scenarios[0] if scenarios else None
 
 
 def _check_device(job: Job) -> None:
@@ -115,24 +157,50 @@ def _same(before: Any, after: Any) -> bool:
     return before in (after, PYTHON_OBJECT)
 
 
-def reopen(path: Path, job: Job, kind: str = "latest", first_env_index: int = 0) -> tuple[Plan, Checkpoint]:
-    """The plan for a stored run. Its network is the checkpoint's, whatever today's defaults would choose."""
-    checkpoint = load_checkpoint(path, kind)
+def reopen(path: Path, job: Job, first_env_index: int = 0) -> tuple[Plan, Checkpoint]:
+    """The plan for a stored run, and its latest checkpoint."""
+    checkpoint = load_checkpoint(path)
+    plan = stored_plan(job, checkpoint, first_env_index)
+    with working_in(job.workdir):
+        plan = dataclasses.replace(plan, test=_checked_test(job, plan.architecture, first_env_index))
+    return plan, checkpoint._replace(architecture=plan.architecture)
+
+
+def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options: dict[str, Any] | None = None) -> Plan:
+    """Its network is the checkpoint's, whatever today's defaults would choose."""
     architecture = with_trunk(checkpoint.architecture, job.network.trunk, job.network.trunk_kwargs)
     with working_in(job.workdir):
-        task = check_task(job, first_env_index)
+        task = check_task(job, first_env_index, options)
         architecture.check_fits(task)
         network = Network(architecture, job.workdir)
     network.load(checkpoint.snapshot.weights)
-    return Plan(job, task, architecture, network.actor.stop, first_env_index), checkpoint._replace(
-        architecture=architecture
-    )
+    return Plan(job, task, architecture, network.actor.stop, first_env_index)
+
+
+def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoint) -> Plan:
+    """On the run's test environment. A key that is changed here goes over the stored `evaluation` too."""
+    job, before = stored_job(path, overrides), read_settings(path / JOB)
+    after, given = plain(job), with_overrides({}, overrides).get("evaluation") or {}
+    own: dict[str, Any] = {
+        key: None for key in ("env", "wrappers") if key not in given and not _same(before.get(key), after[key])
+    }
+    if "env_kwargs" not in given:
+        changed = with_overrides({}, overrides).get("env_kwargs") or {}
+        own["env_kwargs"] = {
+            key: value
+            for key, value in (job.evaluation.env_kwargs or {}).items()
+            if key not in changed or PYTHON_OBJECT in repr(before["env_kwargs"].get(key))
+        }
+    job = job.model_copy(update={"evaluation": job.evaluation.model_copy(update=own)})
+    with working_in(job.workdir):
+        job = evaluation_job(job)
+    return stored_plan(job, checkpoint, free_env_index(path), first_scenario(job))
 
 
 def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
     job.require_variables()
     _check_device(job)
-    plan, checkpoint = reopen(path, job, first_env_index=first_env_index)
+    plan, checkpoint = reopen(path, job, first_env_index)
     if plan.architecture.shared and job.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
@@ -140,7 +208,9 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
     before = read_settings(path / JOB) if (path / JOB).is_file() else after
     if all(_same(before.get(key, after[key]), after[key]) for key in ("env", "env_kwargs", "wrappers")):
         return Prepared(plan, checkpoint.snapshot, notices)
-    notices.append("the environment has changed, so the recent scores and the best one start afresh")
+    notices.append(
+        "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
+    )
     return Prepared(plan, _without_scores(checkpoint.snapshot), notices)
 
 
@@ -149,7 +219,7 @@ def _without_scores(snapshot: Snapshot) -> Snapshot:
     return dataclasses.replace(
         snapshot,
         statistics=without(snapshot.statistics, {"rewards"}),
-        record=snapshot.record | {"recent_episodes": [], "history": history},
+        record=snapshot.record | {"recent_episodes": [], "confirmed": None, "history": history},
     )
 
 

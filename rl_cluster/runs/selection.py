@@ -1,18 +1,23 @@
 """Which of a run's checkpoints a user gets, and how its policy acts."""
 
 import bisect
+import contextlib
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from rl_cluster.errors import JobError
-from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, kept_steps, load_checkpoint
-from rl_cluster.runs.folder import SUMMARY, read_summary
+from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, serials
+from rl_cluster.runs.folder import read_summary
 
 
 class Wanted(NamedTuple):
     # `evaluated` is the best only if evaluation chose it. Release 0.1.0 also stored a best by training returns.
     kind: Literal["evaluated", "best", "latest", "kept"] = "evaluated"
     steps: int | None = None
+
+    @property
+    def is_best(self) -> bool:
+        return self.kind in ("evaluated", "best")
 
     @classmethod
     def of(cls, best: bool | None, latest: bool, checkpoint: float | None) -> Self:
@@ -31,8 +36,14 @@ class Selection(NamedTuple):
     notices: list[str]  # Why this is not, or may not be, the policy that was wanted.
 
 
+def _final_evaluation(run: Path) -> str:
+    with contextlib.suppress(JobError):  # Its checkpoints are all that a policy needs.
+        return read_summary(run).get("final_evaluation", "done")
+    return "done"
+
+
 def final_evaluation_is_due(run: Path) -> bool:
-    return (run / SUMMARY).is_file() and read_summary(run).get("final_evaluation") == "due"
+    return _final_evaluation(run) == "due"
 
 
 def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
@@ -51,8 +62,8 @@ def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
         chosen = load_checkpoint(run)
     elif best and (wanted.kind == "best" or best.snapshot.record["best_by"] == "evaluation"):
         chosen = best
-        if final_evaluation_is_due(run):
-            notices.append(f"this is the best policy so far: the last weights of {run} have not been evaluated yet")
+        if _final_evaluation(run) != "done":
+            notices.append(f"this is the best policy so far: the last weights of {run} have not been evaluated")
     else:
         chosen = load_checkpoint(run)
         notices.append(f"{run} has no best policy that was earned by evaluation, so this is its latest")
@@ -62,7 +73,7 @@ def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
 
 def _kept(run: Path, steps: int) -> Checkpoint:
     """By its multiple of `keep_every_steps`, or by its own count, which is a little more."""
-    kept = kept_steps(run)
+    kept = serials(run, "kept")
     if place := bisect.bisect_right(kept, steps):
         checkpoint = load_checkpoint(run, "kept", kept[place - 1])
         if steps in (kept[place - 1], checkpoint.snapshot.record["steps"]):

@@ -1,12 +1,19 @@
-"""Ctrl-C and SIGTERM as a request to save and stop."""
+"""Ctrl-C, SIGTERM, a closed terminal and a closed pipe as a request to save and stop."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def discard_output(stream: TextIO) -> None:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class StopRequest:
@@ -15,11 +22,18 @@ class StopRequest:
         self.on_signal: Callable[[], None] = lambda: None
         self._seen = 0
 
+    def output_lost(self, error: OSError) -> None:
+        """What is printed from now on is discarded, so that no print can get in the way of saving."""
+        discard_output(sys.stderr)
+        # A reader that has left wants no more. A terminal that has gone sends SIGHUP, if the run is meant to end.
+        if isinstance(error, BrokenPipeError):
+            self._handle(signal.SIGPIPE, None)
+
     def _handle(self, number: int, frame: Any) -> None:
         self.signal_number = self.signal_number or number
         self.on_signal()
         # Wrappers such as make and timeout pass a signal on, so one Ctrl-C can arrive twice.
-        self._seen += 1
+        self._seen += number in (signal.SIGINT, signal.SIGTERM)
         if self._seen == 3:
             raise KeyboardInterrupt
 
@@ -31,5 +45,6 @@ def stop_requests() -> Iterator[StopRequest]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
-                stack.callback(signal.signal, number, signal.signal(number, request._handle))
+                if number != signal.SIGHUP or signal.getsignal(number) == signal.SIG_DFL:  # Under nohup it is ignored.
+                    stack.callback(signal.signal, number, signal.signal(number, request._handle))
         yield request

@@ -192,6 +192,7 @@ class Design:
                     "a trial's worker count is fixed, so workers cannot be a range": isinstance(
                         job.workers, WorkerRange
                     ),
+                    "trials are ranked by evaluation, so evaluation.seconds cannot be 0": not job.evaluates,
                     f"scheduler: {tune.scheduler} needs stop.steps": tune.scheduler != "none" and not stop.steps,
                     f"rank_by: {tune.rank_by} counts to a target, so it needs one, such as stop.return": (
                         tune.rank_by != "return"

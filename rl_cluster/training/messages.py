@@ -1,7 +1,8 @@
 """All that passes between a worker, the server and the driver."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,17 +58,65 @@ class Snapshot:
 
 
 @dataclass
+class Stretch:
+    """What training saw between two candidates."""
+
+    steps: int = 0
+    reward: float = 0.0
+    episodes: int = 0
+    return_sum: float = 0.0
+    length_sum: int = 0
+    highest_return: float = -math.inf
+    longest_episode: int = 0
+
+    def add(self, tally: Tally) -> None:
+        self.steps += tally.steps
+        if tally.steps and (rewards := tally.statistics.get("rewards")):
+            self.reward += tally.steps * float(rewards.mean)
+        self.episodes += len(tally.episodes)
+        for total, length, _ in tally.episodes:
+            self.return_sum += total
+            self.length_sum += length
+            self.highest_return = max(self.highest_return, total)
+            self.longest_episode = max(self.longest_episode, length)
+
+
+class Candidate(NamedTuple):
+    """Frozen weights that may be worth evaluating."""
+
+    snapshot: Snapshot
+    stretch: Stretch  # Since the candidate before.
+    asked_for: bool  # By `evaluation.every_steps`.
+    last: bool  # Training has ended.
+
+
+class Claim(NamedTuple):
+    """Training has met these targets of `stop`. The run ends only if the frozen weights meet one too."""
+
+    snapshot: Snapshot
+    targets: list[str]
+
+
+@dataclass
+class Frozen:
+    candidates: list[Candidate] = field(default_factory=list)
+    kept: dict[int, Snapshot] = field(default_factory=dict)  # By the multiple of `keep_every_steps`.
+    claim: Claim | None = None
+
+
+@dataclass
 class Status:
-    """The server's answer to a poll. `reports`, `notices` and `best` are handed over once."""
+    """The server's answer to a poll. `reports`, `notices` and `frozen` are handed over once."""
 
     steps: int
     seconds: float
     workers: int
     reports: list[dict[str, Any]]
     notices: list[str]
-    best: Snapshot | None
+    frozen: Frozen
     silence: dict[int, float]  # For each worker, the seconds since it was known to be moving.
     pushes: dict[int, int]  # For each worker, how many its present incarnation has made.
+    episodes: dict[int, int]  # For each worker, how many its present incarnation has ended.
     stop_reason: str | None
     failure: str | None
     incidents: list[dict[str, str]] = field(default_factory=list)  # From the workers, handed over once.

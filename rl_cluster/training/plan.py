@@ -1,7 +1,7 @@
 """A job made concrete for its environment: what every worker and the server start from."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ MOST_IMAGE_ENVS = 16
 MAX_POPULATION_WEIGHTS = 100_000_000
 # Past either, more copies of a simulator would only delay the first update.
 SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
+CLOSE_SECONDS = 10.0  # For a process to close its environments.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,15 @@ class Plan:
     architecture: Architecture
     actor_size: int
     first_env_index: int = 0  # Runs that share a machine, such as trials, each get their own range.
+    test: tuple[Job, Task] | None = None  # Where evaluation has an environment of its own.
+
+    def for_evaluation(self) -> "Plan":
+        return replace(self, job=self.test[0], task=self.test[1], test=None) if self.test else self
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the same job gives the same run, so that nothing in it may depend on the clock."""
+        return not self.job.workers or not (self.job.preset.asynchronous or self.job.preset.by_rllib)
 
     @property
     def most_envs(self) -> int:
@@ -79,11 +89,11 @@ class Plan:
     @property
     def clips_rewards(self) -> bool:
         clip = self.job.clip_rewards
-        return self.task.backend == "ale" and not self.job.continuing if clip == "auto" else clip
+        return self.task.preprocessed_atari and not self.job.continuing if clip == "auto" else clip
 
     @property
     def step_timeout(self) -> float:
-        seen = max(self.task.start_seconds, self.task.step_seconds)
+        seen = max(max(task.start_seconds, task.step_seconds) for task in (self.task, self.for_evaluation().task))
         return max(30, 10 * seen) if self.job.step_timeout == "auto" else self.job.step_timeout
 
     def rng(self, *identity: int) -> np.random.Generator:
@@ -127,8 +137,8 @@ def check_method_fits(job: Job, network: Network) -> None:
             if found:
                 raise JobError(f"{job.algorithm} cannot run with {what}; ppo can")
     limit = MAX_SIMPLEX_WEIGHTS if preset.rule == "nelder-mead" else MAX_POPULATION_WEIGHTS // job.population
-    if preset.estimator == "score" and network.size > limit:
+    if preset.estimator == "score" and (size := int((~network.frozen()).sum())) > limit:
         raise JobError(
-            f"{job.algorithm} can search {limit:,} weights, and this network has {network.size:,}; "
+            f"{job.algorithm} can search {limit:,} weights, and this network has {size:,}; "
             "use a smaller one, or a gradient method"
         )

@@ -4,15 +4,15 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from statistics import fmean
-from time import monotonic, process_time
+from time import process_time
 from typing import Any
 
 from rl_cluster.agent.rollout import Episode
+from rl_cluster.clock import awake_time
 from rl_cluster.job import Job
-from rl_cluster.training.messages import Snapshot, Tally
+from rl_cluster.training.messages import Snapshot, Stretch, Tally
 
 EPISODE_WINDOW = 100
-TELLING_EPISODES = 20
 REWARD_WINDOW = 10_000
 REPORT_SECONDS = 5.0
 COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_applied", "gradients_dropped")
@@ -31,6 +31,9 @@ class Progress:
         self.recent = deque((Episode(*episode) for episode in record.get("recent_episodes", [])), EPISODE_WINDOW)
         self._info_keys = {key for episode in self.recent for key in episode.info}
         self.rewards = start.statistics.get("rewards")
+        self.stretch = Stretch()
+        # Release 0.1.0 confirmed nothing, and its runs that met a target in training stay finished.
+        self._confirmed = record["confirmed"] if "confirmed" in record else self._met_in_training()
         self._earlier_seconds = record.get("seconds", 0.0)
         self._started: float | None = None
         self._ended: float | None = None
@@ -39,11 +42,16 @@ class Progress:
     def start_clock(self) -> None:
         """Seconds count training alone: from the first worker's first step, not from launch."""
         if self._started is None:
-            self._started = monotonic()
+            self._started = awake_time()
             self._begin_report()
 
     def stop_clock(self) -> None:
-        self._ended = self._ended or monotonic()
+        self._ended = self._ended or awake_time()
+
+    def discount(self, seconds: float) -> None:
+        """Takes a pause off the clock."""
+        if self._started and not self._ended:
+            self._started = min(self._started + seconds, awake_time())
 
     @property
     def steps(self) -> int:
@@ -51,7 +59,7 @@ class Progress:
 
     @property
     def seconds(self) -> float:
-        return self._earlier_seconds + ((self._ended or monotonic()) - self._started if self._started else 0)
+        return self._earlier_seconds + ((self._ended or awake_time()) - self._started if self._started else 0)
 
     @property
     def fraction(self) -> float:
@@ -63,12 +71,17 @@ class Progress:
         self.counts["steps"] += tally.steps
         self.counts["episodes"] += len(tally.episodes)
         self.recent.extend(tally.episodes)
+        self.stretch.add(tally)
         if self.job.stop.info.keys() - self._info_keys:
             self._info_keys.update(*(episode.info for episode in tally.episodes))
         if staleness is not None:
             self._staleness.append(staleness)
         self._spent.update(tally.seconds)
         self.add_losses(tally.losses)
+
+    def take_stretch(self) -> Stretch:
+        stretch, self.stretch = self.stretch, Stretch()
+        return stretch
 
     def add_losses(self, losses: dict[str, float]) -> None:
         for name, value in losses.items():
@@ -85,24 +98,33 @@ class Progress:
     def _info(self, key: str) -> list[float]:
         return [episode.info[key] for episode in self.recent if key in episode.info]
 
-    def score(self) -> tuple[bool, float] | None:
-        """Whether the score is telling, and the score: a mean of a few lucky episodes yields to a telling one."""
-        if self.job.continuing:
-            return (self.rewards.size >= REWARD_WINDOW, float(self.rewards.mean)) if self.rewards else None
-        mean = self.return_mean
-        return None if mean is None else (len(self.recent) >= TELLING_EPISODES, mean)
+    def targets_met(self) -> list[str]:
+        """The keys of `stop` that the recent training episodes or rewards meet."""
+        stop, met = self.job.stop, []
+        if len(self.recent) == EPISODE_WINDOW:
+            if stop.mean_return is not None and (self.return_mean or 0) >= stop.mean_return:
+                met.append("return")
+            for key, target in stop.info.items():
+                if len(values := self._info(key)) == EPISODE_WINDOW and fmean(values) >= target:
+                    met.append(f"info.{key}")
+        settled = self.rewards and self.rewards.size >= REWARD_WINDOW
+        if settled and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
+            met.append("reward_per_step")
+        return met
+
+    def _met_in_training(self) -> dict[str, Any] | None:
+        return next(({"key": key, "target": self.job.stop.targets[key]} for key in self.targets_met()), None)
+
+    @property
+    def confirmed(self) -> dict[str, Any] | None:
+        """The target that ended this run before, unless a resume has raised or removed it."""
+        earlier = self._confirmed
+        return earlier if earlier and self.job.stop.targets.get(earlier["key"], math.inf) <= earlier["target"] else None
 
     def stop_reason(self) -> str | None:
         stop = self.job.stop
-        if len(self.recent) == EPISODE_WINDOW:
-            if stop.mean_return is not None and (self.return_mean or 0) >= stop.mean_return:
-                return "return"
-            for key, target in stop.info.items():
-                if len(values := self._info(key)) == EPISODE_WINDOW and fmean(values) >= target:
-                    return f"info.{key}"
-        settled = self.rewards and self.rewards.size >= REWARD_WINDOW
-        if settled and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
-            return "reward_per_step"
+        if target := self.confirmed or (None if self.job.evaluates else self._met_in_training()):
+            return target["key"]
         if stop.steps and self.steps >= stop.steps:
             return "steps"
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
@@ -121,12 +143,12 @@ class Progress:
         self._losses: dict[str, list[float]] = defaultdict(list)
         self._spent: Counter[str] = Counter()
 
-    def report_due(self, final: bool) -> bool:
+    def report_due(self, forced: bool) -> bool:
         """Reports follow steps, 2% apart, so that a run of one second has a curve; a slow run's follow the clock."""
         steps, seconds, _ = self._reported
-        interval = min(max(2000, steps // 50), self.job.evaluation.every_steps or math.inf)
+        interval = max(2000, steps // 50)
         return self.steps > steps and (
-            final or self.steps - steps >= interval or self.seconds - seconds >= REPORT_SECONDS
+            forced or self.steps - steps >= interval or self.seconds - seconds >= REPORT_SECONDS
         )
 
     def scores(self) -> dict[str, Any]:
@@ -171,4 +193,5 @@ class Progress:
         return row
 
     def record(self) -> dict[str, Any]:
-        return self.counts | self.scores() | {"seconds": self.seconds, "recent_episodes": list(self.recent)}
+        rest = {"seconds": self.seconds, "recent_episodes": list(self.recent), "confirmed": self.confirmed}
+        return self.counts | self.scores() | rest

@@ -3,15 +3,16 @@
 from collections import deque
 from dataclasses import dataclass, field
 from functools import reduce
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from rl_cluster.clock import awake_time
 from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.methods.learner import Context
 from rl_cluster.methods.updates import Contribution, Order, Updater
+from rl_cluster.training.candidates import Freezer
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
@@ -28,8 +29,9 @@ class Member:
     joined: bool = False
     sequence: int = 0
     pushes: int = 0
+    episodes: int = 0
     unlearned: Tally | None = None  # A rollout whose change in weights is still to come.
-    moved_at: float = field(default_factory=monotonic)
+    moved_at: float = field(default_factory=awake_time)
 
 
 class ParameterServer:
@@ -47,8 +49,8 @@ class ParameterServer:
         self.stop_reason: str | None = self.progress.stop_reason()
         self.failure: str | None = None
         self.reports: list[dict[str, Any]] = []
-        self._best_score = tuple(start.record.get("best_score") or ())
-        self._best: Snapshot | None = None
+        self.freezer = Freezer(self.progress)
+        self._pauses_for_claims = plan.repeats
         self._notices: list[str] = []
         self._incidents: list[dict[str, str]] = []
         self._faults: deque[int] = deque(maxlen=FAULT_LIMIT)
@@ -56,6 +58,7 @@ class ParameterServer:
         self._orders: dict[int, list[Order]] = {}
         self._gathered: list[tuple[Push, int]] = []  # With its staleness: waiting for the next update.
         self._held: dict[int, Push] = {}  # Synchronous methods: this round's pushes, unanswered.
+        self._paused: set[int] = set()  # Synchronous methods: workers whose reply awaits the verdict on a claim.
 
     @property
     def version(self) -> int:
@@ -75,6 +78,7 @@ class ParameterServer:
         self._retired[worker] = max(incarnation, self._retired.get(worker, -1))
         if self._member(worker, incarnation):
             del self.members[worker]
+            self._paused.discard(worker)
             if self._held.pop(worker, None):
                 self.progress.counts["gradients_dropped"] += 1
         return self._close_round()
@@ -82,7 +86,7 @@ class ParameterServer:
     def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
         """Returns whether the worker should stop."""
         if member := self._member(worker, incarnation):
-            member.moved_at = max(member.moved_at, monotonic() - stuck_seconds)
+            member.moved_at = max(member.moved_at, awake_time() - stuck_seconds)
         return self.stop_reason is not None or incarnation <= self._retired.get(worker, -1)
 
     def _member(self, worker: int, incarnation: int) -> Member | None:
@@ -98,10 +102,11 @@ class ParameterServer:
         if not member or push.sequence <= member.sequence or push.generation != self.generation:
             # From a replaced worker, a repeat, or from before a rollback.
             counts["gradients_dropped"] += counted
-            waits = member and push.worker in self._held
+            waits = member and (push.worker in self._held or push.worker in self._paused)
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
-        member.sequence, member.moved_at = push.sequence, monotonic()
+        member.sequence, member.moved_at = push.sequence, awake_time()
         member.pushes += 1
+        member.episodes += len(push.tally.episodes)
         self._incidents += push.tally.incidents
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
@@ -140,7 +145,19 @@ class ParameterServer:
         self._update()
         self._orders = self.updater.orders(sorted(self.members))
         self._review()
-        return {worker: self._reply(worker, push.incarnation) for worker, push in held.items()}
+        self._paused |= held.keys()
+        # Were training to go on meanwhile, the step at which the run ends would depend on the clock.
+        return (
+            {} if self._pauses_for_claims and self.freezer.claim_is_open and not self.stop_reason else self._release()
+        )
+
+    def _release(self) -> dict[int, Reply]:
+        paused, self._paused = self._paused, set()
+        return {worker: self._reply(worker, self.members[worker].incarnation) for worker in sorted(paused)}
+
+    def reject_claim(self) -> dict[int, Reply]:
+        self.freezer.reject_claim()
+        return self._release()
 
     def _gather(self, push: Push) -> None:
         staleness = self.version - push.version
@@ -168,7 +185,7 @@ class ParameterServer:
         gathered, self._gathered = self._gathered, []
         if not gathered:
             return
-        started = monotonic()
+        started = awake_time()
         own: Statistics = reduce(merged, (push.tally.statistics for push, _ in gathered))
         parts = [
             Contribution(push.payload, age * push.tally.reused / self.job.minibatch_size) for push, age in gathered
@@ -187,7 +204,7 @@ class ParameterServer:
         self.progress.counts["gradients_applied"] += len(gathered)
         self.progress.counts["updates"] += 1
         self.progress.add_losses(self.updater.losses)
-        if (busy := monotonic() - started) > 1:  # No heartbeat could get through meanwhile.
+        if (busy := awake_time() - started) > 1:  # No heartbeat could get through meanwhile.
             for member in self.members.values():
                 member.moved_at += busy
 
@@ -204,28 +221,24 @@ class ParameterServer:
         if reason := "failure" if self.failure else self.progress.stop_reason():
             self.halt(reason)
         else:
-            self._report(final=False)
+            # An evaluation that was asked for gets a line of metrics to itself.
+            self._report(forced=self.freezer.review(self.weights, self.statistics, ended=False))
 
-    def _report(self, final: bool) -> None:
-        if not self.progress.report_due(final):
-            return
-        self.reports.append(self.progress.report(self._live_workers(), self._rate()))
-        score = self.progress.score()
-        if score and score >= self._best_score and not self.job.evaluation.every_steps:
-            self._best_score = score
-            self._best = Snapshot(
-                self.weights, self.statistics, {}, {"steps": self.progress.steps, "best_score": score}
-            )
+    def _report(self, forced: bool) -> None:
+        if self.progress.report_due(forced):
+            self.reports.append(self.progress.report(self._live_workers(), self._rate()))
 
     def halt(self, reason: str) -> dict[int, Reply]:
         if not self.stop_reason:
             self.stop_reason = reason
             self.progress.stop_clock()
             self._update()
-            self._report(final=True)
+            self.freezer.review(self.weights, self.statistics, ended=True)
+            self._report(forced=True)
         held, self._held = self._held, {}
         self.progress.counts["gradients_dropped"] += len(held)
-        return {worker: self._reply(worker, push.incarnation) for worker, push in held.items()}
+        self._paused |= held.keys()
+        return self._release()
 
     def _rate(self) -> float:
         return 1 - self.progress.fraction if self.job.schedule == "linear" else 1.0
@@ -250,19 +263,21 @@ class ParameterServer:
             workers=self._live_workers(),
             reports=self.reports,
             notices=self._notices,
-            best=self._best,
-            silence={worker: monotonic() - member.moved_at for worker, member in self.members.items() if member.joined},
+            frozen=self.freezer.take(),
+            silence={
+                worker: awake_time() - member.moved_at for worker, member in self.members.items() if member.joined
+            },
             pushes={worker: member.pushes for worker, member in self.members.items()},
+            episodes={worker: member.episodes for worker, member in self.members.items()},
             stop_reason=self.stop_reason or self.progress.stop_reason(),
             failure=self.failure,
             incidents=self._incidents,
         )
-        self.reports, self._notices, self._incidents, self._best = [], [], [], None
+        self.reports, self._notices, self._incidents = [], [], []
         return status
 
     def snapshot(self) -> Snapshot:
-        record = self.progress.record()
-        record |= {"generation": self.generation, "best_score": self._best_score}
+        record = self.progress.record() | {"generation": self.generation}
         # A run that starts from this snapshot has lost the pushes that now wait.
         record["gradients_dropped"] += len(self._gathered) + len(self._held)
         return Snapshot(

@@ -25,8 +25,11 @@ class Team(Protocol):
 
     def start(self, snapshot: Snapshot) -> None: ...
 
-    def advance(self) -> Status:
-        """Lets training go on for about POLL_SECONDS at most."""
+    def advance(self, seconds: float = POLL_SECONDS) -> Status:
+        """Lets training go on for about so long at most."""
+
+    def reject_claim(self) -> None:
+        """The frozen weights did not meet the target, so training goes on."""
 
     def snapshot(self) -> Snapshot: ...
 
@@ -63,12 +66,12 @@ class LocalTeam:
             self.server.expect(index, 0)
         self._ready = [(index, self.server.join(index, 0)) for index in indices]
 
-    def advance(self) -> Status:
-        server, deadline = self.server, monotonic() + POLL_SECONDS
+    def advance(self, seconds: float = POLL_SECONDS) -> Status:
+        server, deadline = self.server, monotonic() + seconds
         try:
             if not self.workers and not server.stop_reason:
                 self._hire()
-            while not (server.stop_reason or server.reports) and monotonic() < deadline:
+            while not (server.stop_reason or server.reports or server.freezer.has_news) and monotonic() < deadline:
                 self.turn()
         except Halted:
             pass
@@ -85,6 +88,9 @@ class LocalTeam:
         else:
             self._now, _, push = heapq.heappop(self._in_flight)
             self._ready += self.server.push(push).items()
+
+    def reject_claim(self) -> None:
+        self._ready += self.server.reject_claim().items()
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()

@@ -13,6 +13,8 @@ from ray.cluster_utils import Cluster
 
 from rl_cluster.cluster.startup import EMBEDDED_VARIABLES, QUIET
 from rl_cluster.cluster.team import RayTeam
+from rl_cluster.cluster.teams import evaluation_for
+from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_file import make_job
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
@@ -46,9 +48,11 @@ class LiveRun(Driver):
     def __init__(self, folder, env_kwargs=None, **settings):
         defaults = {"env": "faulty.py:Faulty", "workdir": str(Path(__file__).parent), "workers": 2}
         defaults |= {"envs_per_worker": 2, "stop": {"steps": 10**9}, "env_kwargs": env_kwargs}
+        defaults["evaluation"] = {"seconds": 0}  # A fault that comes once must reach a worker.
         prepared = prepare(make_job(defaults | settings))
         folder.mkdir(exist_ok=True)
-        super().__init__(folder, prepared, RayTeam(prepared.plan))
+        self.evaluator = EvaluatorProcess()
+        super().__init__(folder, prepared, RayTeam(prepared.plan), evaluation_for(prepared.plan, self.evaluator))
         self.notices = []
 
     def __enter__(self):
@@ -56,7 +60,8 @@ class LiveRun(Driver):
         return self
 
     def __exit__(self, *error):
-        self.finish("signal")
+        with self.evaluator:
+            self.finish()
         counts = self.summary
         assert counts["gradients_pushed"] == counts["gradients_applied"] + counts["gradients_dropped"]
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -179,7 +180,10 @@ def test_variables_reach_the_workers_at_an_address(head, fussy_job, tmp_path, wo
 
 
 def test_the_head_listens_on_loopback_only(head):
-    sockets = [item for child in head.process.children(recursive=True) for item in child.net_connections()]
+    sockets = []
+    for child in head.process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # The last job's processes may be ending.
+            sockets += child.net_connections()
     listening = {item.laddr.ip.removeprefix("::ffff:") for item in sockets if item.status == "LISTEN"}
     assert listening == {"127.0.0.1"}
 

@@ -125,8 +125,8 @@ class TestOnOneRay:
         assert [(each["status"], each["worker_restarts"]) for each in trials(sweep.path).values()] == [
             ("finished", 0)
         ] * 4
-        # This process, one driver and two workers.
-        assert len(set((sweep.path.parent / "pids").read_text().split())) == 4
+        # This process, one driver, its evaluator and two workers.
+        assert len(set((sweep.path.parent / "pids").read_text().split())) == 5
 
     def test_what_cannot_run_is_refused_and_leaves_nothing(self, project):
         for space, message in [
@@ -152,7 +152,7 @@ class TestOnOneRay:
         twin = train(**settings | donor | {"workers": 0, "stop": {"steps": 1000}})
         stale = shutil.copytree(twin.path, tmp_path / "stale")
         rl_cluster.resume(twin, progress=False, stop={"steps": 2000}, **reported)
-        rl_cluster.resume(stale, progress=False, stop={"steps": 2000}, **reported | {"gamma": donor["gamma"]})
+        rl_cluster.resume(stale, progress=False, stop={"steps": 2000}, **donor)
         live = load_checkpoint(sweep.path / row["trials"][0]).snapshot.weights
         assert np.array_equal(live, load_checkpoint(twin.path).snapshot.weights)
         assert not np.array_equal(live, load_checkpoint(stale).snapshot.weights)

@@ -13,6 +13,7 @@ from rl_cluster import JobError
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.envs.task import check_task
 from rl_cluster.job_file import make_job
+from rl_cluster.runs.preparation import prepare
 from tests.collecting import collecting
 from tests.probes import Clock, Masked
 
@@ -186,3 +187,8 @@ def test_what_auto_chooses(settings, backend):
 def test_a_back_end_that_cannot_run_the_job_says_why(settings, reason):
     with pytest.raises(JobError, match=reason):
         check_task(make_job(settings))
+
+
+@pytest.mark.parametrize(("env", "clipped"), [("Pong-v5", True), ("CartPole-v1", False)])
+def test_envpools_atari_rewards_are_clipped_for_learning_and_its_other_tasks_are_not(env, clipped):
+    assert prepare(make_job({"env": env, "backend": "envpool"})).plan.clips_rewards == clipped

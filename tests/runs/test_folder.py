@@ -75,5 +75,4 @@ def test_before_any_episode_ends_the_return_is_null(train, capsys):
         assert json.loads((run.path / name).read_text(), parse_constant=pytest.fail)["return_mean"] is None
     result = rl_cluster.evaluate(run, 2, evaluation={"max_steps": 50, "episodes": 2})
     assert (result["cut_short"], result["mean_length"]) == (2, 50)
-    with pytest.raises(JobError, match="no best checkpoint: no episode has ended"):
-        rl_cluster.load_policy(run, best=True)
+    assert "had not ended" in run.summary["best"]["caveat"]

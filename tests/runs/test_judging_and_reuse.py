@@ -1,4 +1,4 @@
-"""Numbers in `info`, periodic evaluation, and starting from another run."""
+"""Numbers in `info`, and starting from another run."""
 
 import pytest
 
@@ -14,16 +14,6 @@ def test_a_number_in_info_is_logged_stopped_on_and_evaluated(train):
     assert rl_cluster.evaluate(run, env=Cue)["info"] == {"success": 1}
 
 
-def test_periodic_evaluation_is_off_until_asked_and_then_chooses_the_best(train):
-    plain = train(env="CartPole-v1", stop={"steps": 3000})
-    assert plain.summary["best"]["by"] == "training" and not any("evaluation_score" in row for row in plain.metrics)
-    run = train(env="CartPole-v1", stop={"steps": 6000}, evaluation={"every_steps": 1000, "episodes": 4})
-    scores = [row["evaluation_score"] for row in run.metrics if "evaluation_score" in row]
-    assert len(set(scores)) > 2
-    assert (run.summary["best"]["by"], run.summary["best"]["score"]) == ("evaluation", max(scores))
-    assert rl_cluster.evaluate(run, best=True, seed=1)["mean_return"] == max(scores)
-
-
 def test_a_run_starts_from_anothers_weights_and_statistics(train):
     source = train(env="CartPole-v1", stop={"return": 100, "steps": 200_000})
     run = train(env="CartPole-v1", init_from=source.path, learning_rate=1e-9, stop={"steps": 1})
@@ -33,6 +23,18 @@ def test_a_run_starts_from_anothers_weights_and_statistics(train):
         train(env=Clock, init_from=source.path)
     with pytest.raises(JobError, match="that run's network has hidden"):
         train(env="CartPole-v1", init_from=source.path, network={"hidden": [8]})
+
+
+def test_init_from_takes_the_jobs_log_std_if_it_gives_one(train):
+    def spread(run):
+        policy = rl_cluster.load_policy(run, latest=True, seed=0)
+        return policy.act([[1, 0, 0]] * 2000, greedy=False).std()
+
+    job = {"env": "Pendulum-v1", "learning_rate": 1e-9, "stop": {"steps": 1}, "evaluation": {"seconds": 0}}
+    source = train(**job, network={"log_std": -2})
+    assert spread(train(**job, init_from=source.path)) == pytest.approx(spread(source), rel=0.01)
+    narrower = train(**job, init_from=source.path, network={"log_std": -4})
+    assert spread(source) / spread(narrower) == pytest.approx(7.39, rel=0.01)
 
 
 def test_a_number_that_only_some_episodes_have_has_no_mean(train, capsys):

@@ -6,6 +6,7 @@ import pytest
 import rl_cluster
 from rl_cluster.job_file import make_job
 from rl_cluster.runs import driver as driving
+from rl_cluster.runs import judge
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.team import LocalTeam
@@ -40,10 +41,10 @@ def test_a_loaded_policy_acts_exactly_as_the_trained_one(tmp_path):
     while not driver.step().stop_reason:
         pass
     network = team.workers[0].network
-    driver.finish("steps")
+    driver.finish()
     trained, loaded = (
         rl_cluster.Policy(network, team.server.weights, team.server.statistics),
-        rl_cluster.load_policy(tmp_path),
+        rl_cluster.load_policy(tmp_path, latest=True),
     )
     observations = np.random.default_rng(0).normal(1000, 50, (200, 2))
     np.testing.assert_array_equal(loaded.act(observations), trained.act(observations))
@@ -86,7 +87,7 @@ def test_a_passing_error_costs_one_evaluation(train):
 
 def test_a_long_evaluation_is_announced_saved_through_and_ended_by_the_clock(train, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(driving, "LONG_EVALUATION_SECONDS", 0)
-    monkeypatch.setattr(driving, "OVERTIME_SECONDS", 0)
+    monkeypatch.setattr(judge, "OVERTIME_SECONDS", 0)
     saved = set()
 
     def disturb():

@@ -103,4 +103,4 @@ def test_repeated_bad_numbers_end_the_run(train, tmp_path):
     with pytest.raises(rl_cluster.RunFailed, match=r"worker 1: the reward is not finite.*the run ends"):
         train(env=WITNESS, env_kwargs={"faults": faults}, interleave=2, envs_per_worker=1, out=tmp_path)
     assert rl_cluster.Run(tmp_path).summary["status"] == "failed"
-    assert rl_cluster.load_policy(tmp_path).act([1000, 1000]) in (0, 1)
+    assert rl_cluster.load_policy(tmp_path, latest=True).act([1000, 1000]) in (0, 1)

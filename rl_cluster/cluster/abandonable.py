@@ -1,0 +1,67 @@
+"""A team that can be left behind when the signal that stops the run has ended Ray too, as under Slurm or systemd.
+
+Calls to a Ray that has gone block for a minute or for ever, whatever their timeouts, so a thread makes them.
+"""
+
+import contextlib
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import ray
+
+from rl_cluster.background import in_thread
+from rl_cluster.cluster.capacity import live_nodes
+from rl_cluster.training.messages import Snapshot, Status
+from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
+
+ANSWER_SECONDS = 2.0  # For Ray to show that it is still there.
+
+
+class AbandonableTeam:
+    def __init__(self, team: Team) -> None:
+        self._team, self.incidents = team, team.incidents
+        self._node = ray.get_runtime_context().get_node_id()
+        self._signalled = self._abandoned = False
+
+    def _ray_has_gone(self) -> bool:
+        """Unless there was a signal, silence may only mean that Ray is busy."""
+        asked = in_thread(live_nodes)
+        if not futures.wait([asked], ANSWER_SECONDS).done or asked.exception():
+            return self._signalled
+        return all(node["NodeID"] != self._node for node in asked.result())
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        if not self._abandoned:
+            answer = in_thread(method, *arguments)
+            while not futures.wait([answer], 4 * POLL_SECONDS).done:
+                if self._ray_has_gone():
+                    self._abandoned = True
+                    break
+            else:
+                return answer.result()
+        raise ServerLost("Ray has ended")
+
+    def start(self, snapshot: Snapshot) -> None:
+        with contextlib.suppress(ServerLost):  # The next call finds that out too, where the driver expects it.
+            self._call(self._team.start, snapshot)
+
+    def advance(self, seconds: float = POLL_SECONDS) -> Status:
+        return self._call(self._team.advance, seconds)
+
+    def reject_claim(self) -> None:
+        self._call(self._team.reject_claim)
+
+    def snapshot(self) -> Snapshot:
+        return self._call(self._team.snapshot)
+
+    def interrupt(self) -> None:
+        self._signalled = True
+        self._team.interrupt()
+
+    def halt(self, reason: str) -> Status:
+        return self._call(self._team.halt, reason)
+
+    def close(self) -> None:
+        with contextlib.suppress(ServerLost):
+            self._call(self._team.close)

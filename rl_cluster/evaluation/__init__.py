@@ -1,0 +1,1 @@
+"""Scoring frozen weights, and choosing the best of them."""

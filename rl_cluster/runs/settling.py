@@ -1,0 +1,70 @@
+"""The final evaluation of a run that a signal or a crash ended, done by the next command that wants its policy."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rl_cluster.envs.loading import working_in
+from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
+from rl_cluster.evaluation.process import EvaluatorProcess
+from rl_cluster.job_file import PYTHON_OBJECT, read_settings
+from rl_cluster.runs.folder import JOB, FolderLock, read_summary, write_summary
+from rl_cluster.runs.judge import Judge
+from rl_cluster.runs.preparation import reopen, stored_job
+from rl_cluster.runs.selection import final_evaluation_is_due
+from rl_cluster.runs.storage import keeping_receipt
+from rl_cluster.training.plan import Plan
+from rl_cluster.training.team import POLL_SECONDS
+from rl_cluster.training.threads import compute_threads
+
+
+@contextlib.contextmanager
+def evaluation_without_ray(plan: Plan) -> Iterator[Evaluation]:
+    if not plan.job.workers:
+        yield Evaluator(plan)
+        return
+    with EvaluatorProcess() as process:
+        yield process.assign(plan, {})
+
+
+def settle(path: Path, given: dict[str, Any]) -> list[str]:
+    """Returns what went wrong, if anything. `given` may hold what the run folder cannot: Python objects and paths."""
+    if not final_evaluation_is_due(path):
+        return []
+    try:
+        lock = FolderLock(path)
+    except JobError:  # It is still training, or it is not ours to write.
+        return []
+    stored = read_settings(path / JOB)
+    again = {key: value for key, value in given.items() if key == "workdir" or PYTHON_OBJECT in repr(_at(stored, key))}
+    try:
+        with contextlib.closing(lock), keeping_receipt(path):
+            return _conclude(path, again)
+    except (JobError, RunFailed, OSError) as error:
+        return [f"the run's final evaluation could not be done: {error}"]
+
+
+def _at(settings: Any, key: str) -> Any:
+    for name in key.split("."):
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings
+
+
+def _conclude(path: Path, overrides: dict[str, Any]) -> list[str]:
+    plan, checkpoint = reopen(path, stored_job(path, overrides))
+    with (
+        working_in(plan.job.workdir),
+        compute_threads(plan.job, plan.architecture.needs_torch),
+        evaluation_without_ray(plan) as evaluation,
+        contextlib.closing(Judge(path, plan, evaluation, checkpoint.snapshot)) as judge,
+    ):
+        for _ in judge.conclude(checkpoint.snapshot, bounded=False):
+            evaluation.wait(POLL_SECONDS)
+        judge.save()
+    summary = read_summary(path) | {"best": judge.best, "final_evaluation": judge.outcome}
+    if summary["status"] == "running":  # Nobody held the lock, so its driver was killed.
+        summary |= {"status": "interrupted", "stop_reason": "signal", "workers": 0}
+    write_summary(path, summary)
+    return [incident["message"] for incident in judge.incidents]

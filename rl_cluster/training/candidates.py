@@ -1,0 +1,72 @@
+"""When the server freezes its weights for the driver to evaluate or to keep.
+
+The moments follow the step count and never the clock, so a run that repeats has the same candidates.
+"""
+
+import math
+
+import numpy as np
+
+from rl_cluster.maths.moments import Statistics
+from rl_cluster.training.messages import Candidate, Claim, Frozen, Snapshot
+from rl_cluster.training.progress import Progress
+
+GROWTH, FEWEST_STEPS, FEWEST_EPISODES = 1.02, 500, 4
+# A claim that was not confirmed is made again after this share of the steps so far, which doubles up to the most.
+FIRST_CLAIM_GAP, MOST_CLAIM_GAP = 0.02, 0.25
+
+
+class Freezer:
+    def __init__(self, progress: Progress) -> None:
+        self.job, self.progress = progress.job, progress
+        self.claim_is_open = False
+        self._frozen = Frozen()
+        self._frozen_at = self._reviewed_at = self._claim_after = progress.steps
+        self._claim_gap = FIRST_CLAIM_GAP
+
+    def _passed_multiple(self, period: int | None) -> int | None:
+        """The highest multiple of `period` that the steps have passed since the last review."""
+        if period and self.progress.steps // period > self._reviewed_at // period:
+            return self.progress.steps // period * period
+        return None
+
+    def review(self, weights: np.ndarray, statistics: Statistics, ended: bool) -> bool:
+        """Returns whether `evaluation.every_steps` asks for an evaluation now."""
+        job, progress, steps = self.job, self.progress, self.progress.steps
+        snapshot = Snapshot(weights, statistics, {}, {"steps": steps})
+        if multiple := self._passed_multiple(job.keep_every_steps):
+            self._frozen.kept[multiple] = snapshot
+        asked = job.evaluates and not ended and self._passed_multiple(job.evaluation.every_steps) is not None
+        self._reviewed_at = steps
+        if job.evaluates:
+            if asked or ended or self._candidate_is_due():
+                self._frozen_at = steps
+                self._frozen.candidates.append(Candidate(snapshot, progress.take_stretch(), asked, ended))
+            may_claim = not self.claim_is_open and (ended or steps >= self._claim_after)
+            if may_claim and (targets := progress.targets_met()):
+                self._frozen.claim, self.claim_is_open = Claim(snapshot, targets), True
+        return asked
+
+    def _candidate_is_due(self) -> bool:
+        progress = self.progress
+        if progress.steps < max(self._frozen_at + FEWEST_STEPS, GROWTH * self._frozen_at):
+            return False
+        # Where episodes end, their returns rate a candidate, so it waits for some.
+        return self.job.continuing or not progress.recent or progress.stretch.episodes >= FEWEST_EPISODES
+
+    def reject_claim(self) -> None:
+        self.claim_is_open = False
+        self._claim_after = math.ceil(self.progress.steps * (1 + self._claim_gap))
+        self._claim_gap = min(2 * self._claim_gap, MOST_CLAIM_GAP)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._frozen.candidates or self._frozen.kept or self._frozen.claim)
+
+    @property
+    def has_claim(self) -> bool:
+        return self._frozen.claim is not None
+
+    def take(self) -> Frozen:
+        frozen, self._frozen = self._frozen, Frozen()
+        return frozen

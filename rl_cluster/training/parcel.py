@@ -1,0 +1,40 @@
+"""A plan on its way to another process."""
+
+import contextlib
+import dataclasses
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from rl_cluster.envs.loading import working_in
+from rl_cluster.errors import JobError
+from rl_cluster.training.plan import Plan
+from rl_cluster.training.threads import compute_threads
+
+
+class Parcel(NamedTuple):
+    """The plan may name the user's classes, so it opens only after their folders are on the path."""
+
+    workdir: str
+    import_path: list[str]
+    plan: bytes
+
+
+def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> Parcel:
+    try:
+        return Parcel(plan.job.workdir, list(sys.path), dumps(plan))
+    except Exception as error:
+        raise JobError(
+            f"the job cannot be sent to the workers ({error}); make such objects inside the environment"
+        ) from None
+
+
+@contextlib.contextmanager
+def unpacked_in(workdir: str, parcel: Parcel) -> Iterator[Plan]:
+    sys.path += [entry for entry in parcel.import_path if entry not in sys.path]
+    with working_in(workdir):
+        plan = pickle.loads(parcel.plan)
+        plan = dataclasses.replace(plan, job=plan.job.model_copy(update={"workdir": workdir}))
+        with compute_threads(plan.job, plan.architecture.needs_torch):
+            yield plan

@@ -1,0 +1,92 @@
+"""Which episodes are played, on what, and how many of them count."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import stdtrit
+
+import rl_cluster
+from rl_cluster import JobError
+from rl_cluster.evaluation.evaluator import period
+from rl_cluster.evaluation.readings import student_quantile
+
+HERE = "tests.evaluation.simulators"
+LEDGER = {"env": f"{HERE}:Ledger", "stop": {"steps": 100}}
+
+
+@given(st.integers(1, 30) | st.integers(1, 10**6))
+def test_students_quantile_is_scipys(degrees):
+    assert student_quantile(degrees) == pytest.approx(stdtrit(degrees, 0.975), rel=1e-4)
+
+
+@given(st.integers(1, 30), st.integers(0, 100))
+def test_a_cycle_counts_once(length, more):
+    assert period([place % length for place in range(length + more)]) == length
+
+
+def test_episodes_that_repeat_by_chance_all_count():
+    assert period(list("abbabaaab")) == 9
+
+
+def test_a_simulator_that_ignores_its_seed_plays_each_of_its_scenarios(train):
+    run = train(**LEDGER)
+    for result in (run.summary["best"], rl_cluster.evaluate(run), rl_cluster.evaluate(run, 50)):
+        assert (result["score"], result["episodes"], result["info"]) == (9.5, 20, {"page": 9.5})
+        assert result["interval"] == pytest.approx([6.73, 12.27], abs=0.01)
+
+
+def test_copies_that_would_all_draw_the_same_numbers_give_different_episodes(train):
+    result = rl_cluster.evaluate(train(**LEDGER | {"env": f"{HERE}:PrivateLuck"}), 100)
+    assert result["episodes"] == 100 and result["std_return"] == pytest.approx(1, abs=0.25)
+
+
+def test_one_episode_that_cannot_differ_counts_once(train):
+    run = train(**LEDGER, env_kwargs={"pages": 1})
+    result = rl_cluster.evaluate(run, greedy=True)
+    assert (result["episodes"], result["episodes_played"], result["interval"]) == (1, 20, None)
+    assert "only 1 of its 20 episodes differed" in run.summary["best"]["caveat"]
+
+
+def test_each_scenario_is_played_once(train):
+    run = train(**LEDGER, evaluation={"options": [{"page": 4}, {"page": 9}, {"page": 50}], "every_steps": 50})
+    for result in (run.summary["best"], rl_cluster.evaluate(run)):
+        assert (result["score"], result["episodes"]) == (21, 3)
+    assert rl_cluster.evaluate(run, **{"evaluation.options": [{"page": 1}]})["score"] == 1
+
+
+def test_evaluation_has_arguments_over_the_jobs_own_and_a_later_key_goes_over_both(train):
+    run = train(**LEDGER, env_kwargs={"pages": 2, "bonus": 1}, evaluation={"env_kwargs": {"bonus": 100}})
+    assert run.summary["return_mean"] < 2 and run.summary["best"]["score"] == rl_cluster.evaluate(run)["score"] == 100.5
+    assert rl_cluster.evaluate(run, **{"env_kwargs.bonus": 7})["score"] == 7.5
+    assert rl_cluster.evaluate(run, **{"env_kwargs.pages": 4})["score"] == 101.5
+
+
+def test_evaluation_has_its_own_environment_and_wrappers(train):
+    clipped = [{"name": "gymnasium.wrappers:ClipReward", "kwargs": {"max_reward": -5}}]
+    run = train(**LEDGER, wrappers=clipped, evaluation={"wrappers": []})
+    assert (run.summary["return_mean"], run.summary["best"]["score"]) == (-5, 9.5)
+    run = train(**LEDGER, env_kwargs={"bonus": 100}, evaluation={"env": f"{HERE}:PrivateLuck"})
+    assert abs(run.summary["best"]["score"]) < 1 and abs(rl_cluster.evaluate(run)["score"]) < 1
+
+
+def test_a_finished_run_is_judged_again_under_another_evaluation(train):
+    run = train(**LEDGER)
+    steps = run.summary["steps"]
+    rl_cluster.resume(run, progress=False, **{"evaluation.env_kwargs.bonus": 10})
+    assert (run.summary["best"]["score"], run.summary["steps"]) == (19.5, steps)
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "message"),
+    [
+        ({"env": "CartPole-v1"}, "evaluation: the policy was trained with the observation_space"),
+        ({"env_kwargs": {"page": 1}}, "evaluation: env_kwargs do not fit Ledger"),
+        ({"options": [3]}, r"evaluation\.options\.0"),
+        ({"options": []}, r"evaluation\.options"),
+        ({"options": [{"page": "${NO_SUCH_PAGE}"}]}, "NO_SUCH_PAGE"),
+    ],
+)
+def test_an_evaluation_that_cannot_work_is_refused_before_training(train, tmp_path, evaluation, message):
+    with pytest.raises(JobError, match=message):
+        train(**LEDGER, evaluation=evaluation)
+    assert not list(tmp_path.iterdir())
