@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow test-hosts lint bench
+.PHONY: train test test-slow test-hosts lint bench bench-handover
 
 train: .venv
 	$(BIN)/rl-cluster train jobs/cartpole.yaml
@@ -24,6 +24,10 @@ lint: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.race
+
+bench-handover: .venv/.test
+	$(BIN)/python -m benchmarks.handover
+	$(BIN)/python -m benchmarks.overhead 1371b44
 
 # A failed install must not look up to date, so the folder is dated back until pip is done.
 .venv: pyproject.toml constraints.txt

@@ -60,7 +60,8 @@ def command(entrant: str, task: str, seed: int, overrides: list[str], peer_chang
     if entrant in OURS:
         job = [str(job_file(task))] if entrant == "a3c-ppo" else [f"env={task}", "workers=2"]
         job += [f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}"]
-        return [COMMAND, "train", *job, *overrides]
+        # The stopwatch counts training episodes only. Evaluation plays an unlogged copy, and its time counts.
+        return [COMMAND, "train", *job, "evaluation.wrappers=[]", *overrides]
     settings = matched(load_job(job_file(task), {})) if entrant == "sb3-ppo-matched" else {}
     return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed), json.dumps(settings | peer_changes)]
 

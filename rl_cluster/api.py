@@ -134,14 +134,19 @@ def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team
         with evaluation_without_ray(plan) as evaluation:
             yield LocalTeam(plan), evaluation
         return
-    with EvaluatorProcess() as process:
+    with EvaluatorProcess() as process, contextlib.ExitStack() as ray_stack:
         if plan.job.evaluates:  # Its imports use a core that is idle while this process imports Ray.
             process.start()
         from rl_cluster.cluster.abandonable import AbandonableTeam
         from rl_cluster.cluster.startup import ray_running
 
-        with ray_running(plan.job, address):
-            yield AbandonableTeam(team_for(plan)), evaluation_for(plan, process)
+        embedded = ray_stack.enter_context(ray_running(plan.job, address))
+        # A Ray of our own shuts down during the final evaluation, which does not need it.
+        team = AbandonableTeam(team_for(plan), ray_stack.close if embedded else lambda: None)
+        try:
+            yield team, evaluation_for(plan, process)
+        finally:
+            team.wait_until_closed()
 
 
 def _drive(

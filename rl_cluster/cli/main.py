@@ -1,5 +1,6 @@
 """The commands. Heavy imports wait until a command runs, so that help and refusals are quick."""
 
+import gc
 import json
 import os
 import signal
@@ -144,3 +145,5 @@ def main() -> None:
     except (JobError, RunFailed) as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else 1)
+    finally:
+        gc.freeze()  # As it exits, Python would search all that Ray has imported for cycles, several times.

@@ -19,8 +19,9 @@ ANSWER_SECONDS = 2.0  # For Ray to show that it is still there.
 
 
 class AbandonableTeam:
-    def __init__(self, team: Team) -> None:
-        self._team, self.incidents = team, team.incidents
+    def __init__(self, team: Team, after_close: Callable[[], None]) -> None:
+        self._team, self.incidents, self._after_close = team, team.incidents, after_close
+        self._closing: futures.Future[None] | None = None
         self._node = ray.get_runtime_context().get_node_id()
         self._signalled = self._abandoned = False
 
@@ -63,5 +64,11 @@ class AbandonableTeam:
         return self._call(self._team.halt, reason)
 
     def close(self) -> None:
-        with contextlib.suppress(ServerLost):
-            self._call(self._team.close)
+        if not self._closing:
+            with contextlib.suppress(ServerLost):
+                self._call(self._team.close)
+            self._closing = in_thread(self._after_close)
+
+    def wait_until_closed(self) -> None:
+        if self._closing:
+            self._closing.result()

@@ -39,9 +39,13 @@ IDLE_AGENT = "sh -c cat"
 
 
 @contextlib.contextmanager
-def ray_running(job: Job, address: str | None) -> Iterator[None]:
-    """Uses the Ray that the caller has started, or the cluster at `address`, or starts one and stops it."""
+def ray_running(job: Job, address: str | None) -> Iterator[bool]:
+    """Uses the Ray that the caller has started, or the cluster at `address`, or starts one and stops it.
+
+    Yields whether it has started one.
+    """
     job.require_variables()
+    embedded = not (ray.is_initialized() or address)
     with contextlib.ExitStack() as stack:
         if ray.is_initialized():
             pass
@@ -56,7 +60,7 @@ def ray_running(job: Job, address: str | None) -> Iterator[None]:
             module = "tune" if job.tune and not job.workers else "actors"
             stack.enter_context(embedded_ray(job.worker_range[0] + 1, preload=module))
         stack.enter_context(offered_to_workers(job))
-        yield
+        yield embedded
 
 
 @contextlib.contextmanager
@@ -117,6 +121,8 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
             patch.object(node.Node, "start_api_server"),
             patch.object(node.Node, "start_monitor"),
             patch.object(node.Node, "start_log_monitor"),
+            # The answer only sets a flag of the dashboard's agent, and finding it imports a web server.
+            patch.object(utils, "get_dashboard_dependency_error"),
             patch.object(services, "start_ray_process", lean_start),
             patch.object(services, "get_node", functools.partial(_get_node, services.get_node)),
             # Out of our process group, so that a signal to the group leaves a server to save from.

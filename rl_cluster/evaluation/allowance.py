@@ -17,7 +17,7 @@ SHARE = 0.045  # Of the 5% that is promised, a little is left for the driver's o
 # Training on a batch of steps takes at least as long as so many forward passes, and this share of one for each step.
 LEARNING_EFFORT, EFFORT_PER_STEP = 2, 1 / 8
 # A vector environment that is this quick costs about what the network does, so only the forward passes count.
-QUICK_VECTOR_SECONDS = 3e-4
+QUICK_VECTOR_SECONDS = 5e-4
 UNKNOWN_EPISODE_LENGTH = 1000
 # Two environments' step times are compared only above this, where the ratio is steady from one run to the next.
 MEASURABLE_STEP_SECONDS = 1e-3
@@ -37,7 +37,7 @@ class Allowance:
         self._effort = LEARNING_EFFORT + EFFORT_PER_STEP * plan.envs_per_worker if learns else 1.0
         if tested.task.backend == "native" and self._step_seconds < QUICK_VECTOR_SECONDS:
             self._credit[1:3] = math.inf
-            self._effort = (self._effort + 1) / 2
+            self._effort = min(self._effort, LEARNING_EFFORT)
         if job.continuing:  # Its episodes begin only in evaluation.
             self._credit[2] = math.inf
         slower = self._step_seconds / max(plan.task.step_seconds, 1e-6)

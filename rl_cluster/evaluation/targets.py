@@ -5,6 +5,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from rl_cluster.agent.rollout import Episode
+from rl_cluster.evaluation.periodic import halvings
 from rl_cluster.evaluation.readings import OutOfTime
 from rl_cluster.evaluation.referee import CONFIRMATION, Contender, Entry, Referee, Steps
 from rl_cluster.training.messages import Claim
@@ -40,8 +41,8 @@ def confirm(referee: Referee, claim: Claim, deadline: float) -> Steps[Confirmati
     episodes, contender = job.evaluation.episodes, Contender(claim.snapshot)
     if not referee.plan.repeats:
         seconds = ROUND_SECONDS + ROUND_SHARE * allowance.seconds
-        fitting = int(seconds / allowance.likely_cost(1, limit).seconds)
-        episodes = min(episodes, max(FEWEST_EPISODES, fitting))
+        sizes = halvings(episodes, FEWEST_EPISODES)
+        episodes = next((size for size in sizes if allowance.likely_cost(size, limit).seconds <= seconds), sizes[-1])
 
     def play(entry: Entry, number: int) -> Steps[list[Episode]]:
         round_ = (CONFIRMATION, contender.steps, number)
