@@ -57,11 +57,11 @@ def random_return(task):
 
 
 def trained(task, stop, seed):
-    """Steps taken, the mean of the last training episodes, and the greedy policy's mean."""
+    """Steps taken, the mean of the last training episodes, and the best policy's mean."""
     with tempfile.TemporaryDirectory() as folder:
         run = rl_cluster.train(**task, stop=stop, seed=seed, workers=0, interleave=2, out=folder, progress=False)
-        greedy = rl_cluster.evaluate(run, EPISODES, env=task["env"], **{"evaluation.max_steps": EPISODE_STEPS})
-        return run.summary["steps"], run.summary["return_mean"], greedy["mean_return"]
+        best = rl_cluster.evaluate(run, EPISODES, env=task["env"], **{"evaluation.max_steps": EPISODE_STEPS})
+        return run.summary["steps"], run.summary["return_mean"], best["mean_return"]
 
 
 if __name__ == "__main__":
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", default=list(TASKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     arguments = parser.parse_args()
-    print("| environment | target | steps | random | training | greedy |\n| --- | --- | --- | --- | --- | --- |")
+    print("| environment | target | steps | random | training | best |\n| --- | --- | --- | --- | --- | --- |")
     for name in arguments.names:
         target, budget, described = TASKS[name]
         task, stop = {"env": name} | described, {"return": target, "steps": budget}

@@ -46,7 +46,7 @@ def step_times(folder: Path) -> dict[int, list[float]]:
 def kills(scratch: Path) -> dict:
     """CartPole to 475, through ten killed workers and two killed servers. The steps are slowed to make time."""
     victims = random.Random(1)
-    settings = {"workers": 3, "envs_per_worker": "auto", "stop": {"return": 475, "steps": 2_000_000}}
+    settings = {"workers": 3, "envs_per_worker": "auto", "stop": {"return": 475, "steps": 2_000_000}, "evaluation": {}}
     with embedded_ray(cpus=3), LiveRun(scratch, {"step_seconds": 0.001}, checkpoint_seconds=2, **settings) as run:
         for turn in range(12):
             run.until_training(3)

@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import median
 
 from rl_cluster.cluster.startup import embedded_ray
-from rl_cluster.cluster.teams import team_for
+from rl_cluster.cluster.teams import evaluation_for, team_for
+from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_file import load_job
 from rl_cluster.presets import PRESETS
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.threads import compute_threads
 
 TARGET, SECONDS = 475, 120
 JOB = {"env": "CartPole-v1", "workers": 2, "stop": {"seconds": SECONDS}, "evaluation": {"every_steps": 10_000}}
@@ -25,8 +25,8 @@ def reach(algorithm: str, seed: int, spares: dict) -> tuple[int, float] | None:
     """The steps and the seconds until an evaluation first reaches the target, if one does in time."""
     began, passed = time.monotonic(), []
     prepared = prepare(load_job(None, JOB | {"algorithm": algorithm, "seed": seed}))
-    with tempfile.TemporaryDirectory() as folder, compute_threads(prepared.plan.job, needs_torch=False):
-        driver = Driver(Path(folder), prepared, team_for(prepared.plan, spares))
+    with tempfile.TemporaryDirectory() as folder, EvaluatorProcess() as process:
+        driver = Driver(Path(folder), prepared, team_for(prepared.plan, spares), evaluation_for(prepared.plan, process))
 
         def watch(status):
             for report in status.reports:

@@ -38,7 +38,9 @@ def row(path: Path, seeds: list[int], episodes: int, overrides: dict) -> str:
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             run = rl_cluster.train(path, out=folder, progress=False, seed=seed, **settings)
-            scores.append(rl_cluster.evaluate(run, episodes, seed=seed, backend="plain")["mean_return"])
+            scores.append(
+                rl_cluster.evaluate(run, episodes, seed=seed, backend="plain", latest=True, greedy=True)["mean_return"]
+            )
         print(f"{job.algorithm} on {job.env}, seed {seed}: {scores[-1]:.1f}", file=sys.stderr)
     ours = f"{fmean(scores):.0f} | {', '.join(f'{each:.0f}' for each in scores)} | {steps / 1000:.0f}k"
     return f"| `{job.algorithm}` | {job.env} | {ours} | {score} | {budget / 1000:.0f}k |"

@@ -1,6 +1,7 @@
 """What Python programs and the commands call."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from os import PathLike
@@ -204,5 +205,7 @@ def evaluate(
         with contextlib.closing(Evaluator(plan)) as evaluator:
             reading = evaluator.read(Request(stored.snapshot, greedy, count, seed, step_limit(job)))
     source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
+    for notice in problems + chosen.notices:
+        warnings.warn(notice, stacklevel=2)
     notes = {"skipped_checkpoints": stored.skipped, "notices": problems + chosen.notices}
     return reading.result(job.gamma) | source | notes

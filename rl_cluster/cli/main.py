@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +27,7 @@ from rl_cluster.cli.arguments import (
     overrides_from,
     policy_options,
 )
-from rl_cluster.cli.results import describe_evaluation, describe_run, working
+from rl_cluster.cli.results import describe_evaluation, describe_run, plain_warnings, working
 from rl_cluster.errors import JobError, RunFailed, Terminated
 from rl_cluster.secrecy import redact_stream
 
@@ -96,11 +95,9 @@ def evaluate(
     if video:  # pygame would look for a screen and a sound card.
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    with working():
+    with working(), plain_warnings():
         policy = policy_options(best, latest, checkpoint, greedy, sampled)
         result = api.evaluate(folder, episodes, seed=seed, video=video, **policy, **overrides)
-    for notice in result["notices"]:
-        print(notice, file=sys.stderr)
     print(json.dumps(result) if as_json else describe_evaluation(result))
 
 
@@ -118,8 +115,7 @@ def export(
     """Write a run's best policy as one ONNX file: raw observation in, action out."""
     from rl_cluster.runs import export as exporting
 
-    with working(), warnings.catch_warnings():
-        warnings.showwarning = lambda message, *where: print(message, file=sys.stderr)
+    with working(), plain_warnings():
         ports = exporting.export(folder, onnx, trunk=trunk, **policy_options(best, latest, checkpoint, greedy, sampled))
     print(f"Wrote {onnx}; ONNX Runtime agrees with the trained policy.")
     print("\n".join(f"  {side[:-1]:6} {line}" for side, lines in ports.items() for line in lines))

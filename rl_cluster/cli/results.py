@@ -3,6 +3,8 @@
 import contextlib
 import shlex
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +70,14 @@ def describe_evaluation(result: dict[str, Any]) -> str:
     if result["cut_short"]:
         lines.append(f"{result['cut_short']} episodes had not ended at evaluation.max_steps ({result['step_limit']:,})")
     return "\n".join(lines + [f"info/{key} {value:.4g}" for key, value in result["info"].items()])
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """A warning about a run is for the user, who has no use for the line of our code that gave it."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where: print(message, file=sys.stderr)
+        yield
 
 
 @contextlib.contextmanager

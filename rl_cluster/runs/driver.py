@@ -150,7 +150,7 @@ class Driver:
         if self._server_losses >= SERVER_LOSS_LIMIT:
             raise RunFailed(f"the parameter server was lost {self._server_losses} times in a row: {lost}")
         steps = self._snapshot.record["steps"]
-        message = f"the parameter server was lost ({lost}); it returns from the checkpoint at {steps:,} steps"
+        message = f"the parameter server was lost ({lost}); it returns from its state at {steps:,} steps"
         self.team.incidents.append({"kind": "server_restart", "message": message})
         self._begin_generation()
 

@@ -53,8 +53,8 @@ def test_no_resume_loses_the_good_policy(train, change):
 def test_a_stored_best_that_evaluation_never_chose_is_not_given_unasked(tmp_path):
     stored = Path(__file__).parents[1] / "stored/format-1"
     by_training, by_evaluation = (shutil.copytree(stored / name, tmp_path / name) for name in ("a3c", "evaluated"))
-    result = rl_cluster.evaluate(by_training)
-    assert result["checkpoint"].startswith("latest") and "so this is its latest" in result["notices"][0]
+    result = command("evaluate", by_training, cwd=tmp_path)
+    assert "checkpoint latest" in result.stdout and result.stderr.endswith("so this is its latest\n")
     with pytest.warns(UserWarning, match="so this is its latest"):
         rl_cluster.load_policy(by_training)
     assert (rl_cluster.evaluate(by_evaluation)["steps"], rl_cluster.evaluate(by_evaluation)["notices"]) == (3508, [])
