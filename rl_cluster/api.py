@@ -132,7 +132,7 @@ def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team
     if address and not plan.job.workers:
         raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
     if not (trains and plan.job.workers):
-        with evaluation_without_ray(plan) as evaluation:
+        with evaluation_without_ray(plan, bool(plan.job.workers)) as evaluation:
             yield LocalTeam(plan), evaluation
         return
     with EvaluatorProcess() as process, contextlib.ExitStack() as ray_stack:
@@ -163,7 +163,7 @@ def _drive(
         stack.enter_context(mirrored(plan.job, driver.path, request))
         stack.enter_context(working_in(plan.job.workdir))
         stack.enter_context(compute_threads(plan.job, plan.architecture.needs_torch))
-        display = Display(plan, request.output_lost) if progress else None
+        display = Display(plan, request.say) if progress else None
         driver.run(stack.enter_context(contextlib.closing(display)) if display else lambda status: None)
     if request.signal_number:
         raise Interrupted(request.signal_number, driver.path)

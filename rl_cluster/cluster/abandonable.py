@@ -1,4 +1,4 @@
-"""A team that can be left behind when the signal that stops the run has ended Ray too, as under Slurm or systemd.
+"""Work that can be left behind when the signal that stops it has ended Ray too, as under Slurm or systemd.
 
 Calls to a Ray that has gone block for a minute or for ever, whatever their timeouts, so a thread makes them.
 """
@@ -6,6 +6,7 @@ Calls to a Ray that has gone block for a minute or for ever, whatever their time
 import contextlib
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,32 +17,44 @@ from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
 ANSWER_SECONDS = 2.0  # For Ray to show that it is still there.
+CHECK_SECONDS = 1.0
+
+
+class RayEnded(ServerLost):
+    pass
+
+
+def _ray_has_gone(node_id: str, signalled: bool) -> bool:
+    """Unless there was a signal, silence may only mean that Ray is busy."""
+    asked = in_thread(live_nodes)
+    if not futures.wait([asked], ANSWER_SECONDS).done or asked.exception():
+        return signalled
+    return all(node["NodeID"] != node_id for node in asked.result())
+
+
+def while_ray_lasts(call: Callable[[], Any], signalled: Callable[[], Any]) -> Any:
+    """Raises RayEnded, and leaves the call behind, if Ray ends first."""
+    node_id, answer = ray.get_runtime_context().get_node_id(), in_thread(call)
+    while not futures.wait([answer], CHECK_SECONDS).done:
+        if _ray_has_gone(node_id, bool(signalled())):
+            raise RayEnded("Ray has ended")
+    return answer.result()
 
 
 class AbandonableTeam:
     def __init__(self, team: Team, after_close: Callable[[], None]) -> None:
         self._team, self.incidents, self._after_close = team, team.incidents, after_close
         self._closing: futures.Future[None] | None = None
-        self._node = ray.get_runtime_context().get_node_id()
-        self._signalled = self._abandoned = False
-
-    def _ray_has_gone(self) -> bool:
-        """Unless there was a signal, silence may only mean that Ray is busy."""
-        asked = in_thread(live_nodes)
-        if not futures.wait([asked], ANSWER_SECONDS).done or asked.exception():
-            return self._signalled
-        return all(node["NodeID"] != self._node for node in asked.result())
+        self._signalled = False
+        self._ended: RayEnded | None = None
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        if not self._abandoned:
-            answer = in_thread(method, *arguments)
-            while not futures.wait([answer], 4 * POLL_SECONDS).done:
-                if self._ray_has_gone():
-                    self._abandoned = True
-                    break
-            else:
-                return answer.result()
-        raise ServerLost("Ray has ended")
+        if not self._ended:
+            try:
+                return while_ray_lasts(partial(method, *arguments), lambda: self._signalled)
+            except RayEnded as ended:
+                self._ended = ended
+        raise self._ended
 
     def start(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(ServerLost):  # The next call finds that out too, where the driver expects it.

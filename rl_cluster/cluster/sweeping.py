@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.errors import Interrupted, RunFailed, import_extra
+from rl_cluster.errors import Interrupted, JobError, RunFailed, import_extra
 from rl_cluster.job import Job
 from rl_cluster.presets import METHOD_KEYS
-from rl_cluster.runs.folder import FolderLock, new_folder, refuse_if_taken
+from rl_cluster.runs.folder import FolderLock, new_folder, read_summary, refuse_if_taken, write_summary
 from rl_cluster.runs.mirror import check_storage, mirrored
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.runs.signals import stop_requests
@@ -43,6 +44,24 @@ def check_environments(design: Design) -> list[Any]:
     return list({spec.id: spec for spec in specs if spec and spec.entry_point}.values())
 
 
+def _train(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callable[[], Any]) -> None:
+    from rl_cluster.cluster.abandonable import RayEnded, while_ray_lasts
+    from rl_cluster.cluster.tune import run_legs
+
+    try:
+        while_ray_lasts(lambda: run_legs(sweep, specs, watcher, stopping), stopping)
+    except RayEnded as ended:
+        if not stopping():
+            raise RunFailed(str(ended)) from None
+
+
+def _mark_interrupted(trial: Path) -> None:
+    """For a trial that the signal ended before it could say so itself."""
+    with contextlib.suppress(JobError), contextlib.closing(FolderLock(trial)):
+        if (summary := read_summary(trial))["status"] == "running":
+            write_summary(trial, summary | {"status": "interrupted", "stop_reason": "signal", "workers": 0})
+
+
 def run_sweep(
     settings: dict[str, Any], overrides: dict[str, Any], out: Path | None, address: str | None, progress: bool
 ) -> Path:
@@ -63,7 +82,7 @@ def run_sweep(
             from rl_cluster.cluster.startup import ray_running
 
             stack.enter_context(ray_running(design.whole, address))
-            from rl_cluster.cluster.tune import check_room, run_legs
+            from rl_cluster.cluster.tune import check_room
 
             check_room(design.jobs)
         if not continued:
@@ -74,10 +93,10 @@ def run_sweep(
         stack.callback(sweep.make_trials_movable)
         sweep.save_job()
         sweep.save_index()
-        watcher = stack.enter_context(contextlib.closing(Watcher(sweep, progress)))
+        watcher = stack.enter_context(contextlib.closing(Watcher(sweep, progress, request.say)))
         try:
             if not idle:
-                run_legs(sweep, specs, watcher, lambda: request.signal_number)
+                _train(sweep, specs, watcher, lambda: request.signal_number)
             if request.signal_number:
                 raise Interrupted(request.signal_number, sweep.path)
             watcher.publish("finished")
@@ -85,6 +104,8 @@ def run_sweep(
                 raise RunFailed(f"no configuration in {sweep.path} can be ranked: {watcher.rows[0]['status']}")
         except KeyboardInterrupt:
             watcher.publish("interrupted")
+            for trial in list(watcher.running):
+                _mark_interrupted(sweep.path / trial)
             raise
         except Exception as error:
             with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ import inspect
 import math
 import os
 import shutil
+import sys
 import time
 from collections.abc import Generator, Iterator
 from itertools import count
@@ -25,6 +26,7 @@ from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.folder import JOB, FolderLock
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
+from rl_cluster.runs.signals import stop_requests
 from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices
 from rl_cluster.training.team import LocalTeam
@@ -118,7 +120,14 @@ class Trainable(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         try:
-            return self._step(self._driver or self._start())
+            driver = self._driver or self._start()
+            with stop_requests() as request:
+                request.on_signal = driver.interrupt
+                result = self._step(driver)
+                if request.signal_number:  # It was sent to every process, so Tune will not get to stop this trial.
+                    self.cleanup()
+                    sys.exit(128 + request.signal_number)
+            return result
         except Exception as error:
             with contextlib.suppress(Exception):  # The first error is the one to report.
                 self._finish(error)
@@ -128,7 +137,7 @@ class Trainable(tune.Trainable):
     def _step(self, driver: Driver) -> dict[str, Any]:
         began, done = time.monotonic(), False
         notices: list[str] = []
-        while not done:
+        while not (done or driver.interrupted):
             status = next(self._conclusion, None) if self._conclusion else self._train(driver)
             done = bool(self._conclusion and not status)
             if status:
@@ -139,6 +148,8 @@ class Trainable(tune.Trainable):
                 )
                 if time.monotonic() - began >= patience:
                     break
+        if driver.interrupted:
+            return {}
         result = {"return_mean": None} | self._report | {"steps": self._status.steps, "seconds": self._status.seconds}
         if done:
             self._finish()

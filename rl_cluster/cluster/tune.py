@@ -130,7 +130,7 @@ class _Follower(tune.Callback):
             self._end(trial, kept | {"score": result["evaluation_score"], "actions": result["evaluation_actions"]})
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if leg := self.dispatcher.legs.get(trial.trial_id):
+        if (leg := self.dispatcher.legs.get(trial.trial_id)) and not self.stopping():
             cause = trial.get_pickled_error() or trial.get_error()
             error = str(cause) if isinstance(cause, ray.exceptions.RayTaskError) else "the trial's process died"
             folder = self.dispatcher.sweep.path / leg.trial
@@ -144,6 +144,8 @@ class _Follower(tune.Callback):
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         dispatcher = self.dispatcher
         if self.stopping() or not (dispatcher.legs or any(due(dispatcher.sweep))):
+            if self.stopping():  # Now, in case the signal has ended Ray too and the next call to it ends this process.
+                self.watcher.publish("interrupted")
             raise _Over
         self.watcher.refresh()
         if (waited := monotonic() - self._heard_at) > PLACING_SECONDS and not self.watcher.running:

@@ -45,6 +45,8 @@ class FinalEvaluation:
         self._began = awake_time()
         self._target: Confirmation | None = None
         self._worked = self._hurried = False
+        self.met_deadline = False  # Whether the deadline kept it from something that it could not do without.
+        self.unplayed: set[Contender] = set()
         self._failed: set[Entry] = set()
         self.last_entry: Entry | None = None  # The last weights, in their better way of acting.
         self.last_score: float | None = None
@@ -55,22 +57,25 @@ class FinalEvaluation:
         entries = list(dict.fromkeys([*self.referee.entries(last), *([holder] if holder else []), *rivals]))
         self._episodes = self._choosing_episodes(len(entries) + FINALISTS + 2)
         winner, rounds = (entries[0], []) if len(entries) == 1 else (yield from self._choose(entries, holder))
-        caveats = ["time ran out before every contender had been compared"] * self._hurried
+        caveats = ["there was time for only a short comparison with other policies"] * self._hurried
         screened = {entry: reading for entry in entries if (reading := self._known(entry, SCREEN))}
         own = [entry for entry in screened if entry.contender is last] or entries[:1]
         self.last_entry = max(own, key=lambda entry: screened[entry].score if screened else 0)
         self.last_score = screened[self.last_entry].score if screened else None
         try:
             reading = yield from self.report(winner)
-        except (OutOfTime, RunFailed):
+        except (OutOfTime, RunFailed) as error:
             if not rounds:
                 raise
+            self.met_deadline |= isinstance(error, OutOfTime)
             caveats.append("it rests on episodes that helped to choose this policy, as no fresh ones could be played")
             return best_of(winner, winner.contender.readings[winner.greedy, rounds[-1], self._episodes], caveats)
         if winner.contender is last:
             self.last_entry, self.last_score = winner, reading.score
         if reading.played < (wanted := episode_count(self.job)):
-            caveats.append(f"it rests on {reading.played} episodes, not {wanted}, to keep within evaluation.seconds")
+            caveats.append(
+                f"it rests on {reading.played} episodes, not {wanted}, for lack of time (evaluation.seconds)"
+            )
         return best_of(winner, reading, caveats)
 
     def _choosing_episodes(self, readings: int) -> int:
@@ -100,6 +105,7 @@ class FinalEvaluation:
                     break
             else:
                 return entry, self._rounds
+        self.unplayed = {entry.contender for entry in entries if not self._known(entry, SCREEN)}
         field, rounds = [entry for entry in entries if self._known(entry, SCREEN)], [SCREEN]
         for round_ in self._rounds[1:]:
             field = self._ranked(field, rounds)[:FINALISTS]
@@ -143,11 +149,12 @@ class FinalEvaluation:
             return reading
         likely = self.referee.allowance.likely_cost(self._episodes, self.referee.choosing_step_limit).seconds
         try:
-            if not needed and awake_time() + likely > self._began + CHOOSING_SHARE * self._seconds:
+            # Every policy plays the first round, however slow it is, as the one left out might be the only good one.
+            if round_ != SCREEN and awake_time() + likely > self._began + CHOOSING_SHARE * self._seconds:
                 raise OutOfTime
             reading = yield from self._play(entry, round_, self._episodes)
         except OutOfTime:
-            self._hurried = True
+            self._hurried, self.met_deadline = True, self.met_deadline or round_ == SCREEN
             if needed:
                 raise
             return None

@@ -57,11 +57,13 @@ class EvaluatorProcess:
         if self._process:
             return
         self._connection, theirs = Pipe()
-        # The package may be on this process's path only, as in a submitted job.
+        # This process may have found the package through a current folder that it has left since.
+        home = str(Path(__file__).parents[2])
+        import_path = sys.path if home in sys.path else [home, *sys.path]
         program = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", program, str(theirs.fileno()), str(Path(__file__).parents[2]), *sys.path],
+                [sys.executable, "-c", program, str(theirs.fileno()), *import_path],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -32,8 +32,8 @@ def heading(plan: Plan) -> str:
 
 
 class Display:
-    def __init__(self, plan: Plan, on_lost_output: Callable[[OSError], None]) -> None:
-        self.job, self._on_lost_output = plan.job, on_lost_output
+    def __init__(self, plan: Plan, say: Callable[[str], None]) -> None:
+        self.job, self._print = plan.job, say
         self._key, self._label = (
             ("reward_per_step", "reward per step") if self.job.continuing else ("return_mean", "return")
         )
@@ -51,12 +51,6 @@ class Display:
             console = Console(stderr=True, markup=False, highlight=False)
             self._live = Live("starting…", console=console, refresh_per_second=4)
             self._live.start()
-
-    def _print(self, line: str) -> None:
-        try:
-            print(line, file=sys.stderr, flush=True)
-        except OSError as error:
-            self._on_lost_output(error)
 
     def __call__(self, status: Status) -> None:
         for notice in status.notices:

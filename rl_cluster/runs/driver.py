@@ -142,7 +142,8 @@ class Driver:
         elif self.job.workers and now >= self._copy_due:
             self._snapshot = self.team.snapshot()
             self._copy_due = now + max(COPY_SECONDS, (awake_time() - now) / COPY_SHARE)
-        if now - self._summarised_at >= SUMMARY_SECONDS:
+        if self.judge and now - self._summarised_at >= SUMMARY_SECONDS:
+            self.judge.save_best()  # The summary may name only a policy that is stored.
             self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
 
     def _restart_server(self, lost: ServerLost) -> None:

@@ -30,6 +30,7 @@ from rl_cluster.training.plan import Plan, exploration
 CONFIRMATION_FAILURE_LIMIT = 3
 # Evaluation may pass stop.seconds by this share of it, and so long more.
 OVERTIME_SHARE, OVERTIME_SECONDS = 0.1, 10.0
+LAST_READING_SECONDS = 1.0  # When training ends, a periodic reading that is under way is given up after so long.
 STALE = "it was earned before the environment or the evaluation changed"
 
 
@@ -156,24 +157,23 @@ class Judge:
 
     def catch_up(self, out_of_time: bool) -> Steps[None]:
         """After training: gives the verdict on an open claim, and ends the periodic evaluation."""
-        periodic = self.periodic
+        periodic, steps, began = self.periodic, self._periodic_steps, awake_time()
         # A run that repeats must have judged the same candidates, however far behind its evaluator was.
-        if (self.plan.repeats or self.job.evaluation.every_steps) and not out_of_time:
-            periodic.may_play = lambda: True
-            while periodic.evaluating is not None or not self._confirming:
-                next(self._periodic_steps)
-                if periodic.evaluating is None:
-                    break
-                yield
-        elif periodic.evaluating is not None:
-            periodic.may_play, waited_from = lambda: False, awake_time()
-            while periodic.evaluating is not None and awake_time() - waited_from < 1:
-                yield
-                next(self._periodic_steps)
-        self._periodic_steps.close()
-        periodic.take_the_rest()
+        drains = (self.plan.repeats or self.job.evaluation.every_steps) and not out_of_time
+        periodic.may_play = lambda: False
+        while periodic.evaluating is not None and (drains or awake_time() - began < LAST_READING_SECONDS):
+            yield
+            next(steps)
+        if not drains:
+            steps.close()
         yield from self._confirming or ()
-        self._confirming = None
+        self._confirming, periodic.may_play = None, lambda: True
+        next(steps, None)
+        while periodic.evaluating is not None:
+            yield
+            next(steps)
+        steps.close()
+        periodic.take_the_rest()
 
     def conclude(self, last: Snapshot, bounded: bool, report_last: bool = False) -> Steps[None]:
         """The final evaluation. If it is `bounded` by stop.seconds and finds no room, it is left due."""
@@ -214,8 +214,12 @@ class Judge:
             return
         if final.last_score is not None:
             self.last_weights = {"evaluation_score": final.last_score, "evaluation_steps": last.record["steps"]}
-        self.outcome, self._final_for = "done", _fingerprint(last)
-        periodic.unjudged, periodic.peak = [], None
+        # A policy that has not played may be the best, so it stays.
+        periodic.unjudged, periodic.peak = [each for each in self._contenders() if one(each) in final.unplayed], None
+        if final.met_deadline and given == "auto":
+            self._tell("stop.seconds cut the final evaluation short; the next evaluate, export or resume completes it")
+        else:
+            self.outcome, self._final_for = "done", _fingerprint(last)
 
     def _what_stands(self) -> str:
         if self.best and self.best["by"] == "evaluation":
@@ -234,8 +238,7 @@ class Judge:
         if steps not in serials(self.path, "kept"):  # A run that went back to a checkpoint passes here again.
             self._write("kept", snapshot, {}, steps)
 
-    def save(self) -> None:
-        """New files come before old ones go, so a crash in between loses no policy."""
+    def save_best(self) -> None:
         if (best := self.periodic.best) and best is not self._saved_best:
             record = {"best": best.description, "best_by": "evaluation", "actions": best.description["actions"]}
             record |= {"conditions": self._conditions, "final_for": self._final_for if self.outcome == "done" else None}
@@ -246,6 +249,10 @@ class Judge:
                 self._inherited_best = None
             self._write("best", best.entry.contender.snapshot, record)
             self._saved_best = best
+
+    def save(self) -> None:
+        """New files come before old ones go, so a crash in between loses no policy."""
+        self.save_best()
         saved, wanted = self._saved_contenders, self._contenders()
         for contender in wanted:
             if contender not in saved:

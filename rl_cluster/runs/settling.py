@@ -14,15 +14,15 @@ from rl_cluster.runs.folder import JOB, FolderLock, read_summary, write_summary
 from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import reopen, stored_job
 from rl_cluster.runs.selection import final_evaluation_is_due
-from rl_cluster.runs.storage import keeping_receipt
+from rl_cluster.runs.storage import RECEIPT, keeping_receipt
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import POLL_SECONDS
 from rl_cluster.training.threads import compute_threads
 
 
 @contextlib.contextmanager
-def evaluation_without_ray(plan: Plan) -> Iterator[Evaluation]:
-    if not plan.job.workers:
+def evaluation_without_ray(plan: Plan, supervised: bool) -> Iterator[Evaluation]:
+    if not supervised:
         yield Evaluator(plan)
         return
     with EvaluatorProcess() as process:
@@ -57,14 +57,16 @@ def _conclude(path: Path, overrides: dict[str, Any]) -> list[str]:
     with (
         working_in(plan.job.workdir),
         compute_threads(plan.job, plan.architecture.needs_torch),
-        evaluation_without_ray(plan) as evaluation,
+        # A simulator that hangs must not keep the user from the policy. Python objects may not leave this process.
+        evaluation_without_ray(plan, bool(plan.job.workers) or not overrides.keys() - {"workdir"}) as evaluation,
         contextlib.closing(Judge(path, plan, evaluation, checkpoint.snapshot)) as judge,
     ):
         for _ in judge.conclude(checkpoint.snapshot, bounded=False):
             evaluation.wait(POLL_SECONDS)
         judge.save()
     summary = read_summary(path) | {"best": judge.best, "final_evaluation": judge.outcome}
-    if summary["status"] == "running":  # Nobody held the lock, so its driver was killed.
+    # Nobody held the lock, so its driver was killed, unless this is a copy of a run that trains elsewhere.
+    if summary["status"] == "running" and not any((folder / RECEIPT).exists() for folder in (path, path.parent)):
         summary |= {"status": "interrupted", "stop_reason": "signal", "workers": 0}
     write_summary(path, summary)
     return [incident["message"] for incident in judge.incidents]

@@ -22,12 +22,15 @@ class StopRequest:
         self.on_signal: Callable[[], None] = lambda: None
         self._seen = 0
 
-    def output_lost(self, error: OSError) -> None:
-        """What is printed from now on is discarded, so that no print can get in the way of saving."""
-        discard_output(sys.stderr)
-        # A reader that has left wants no more. A terminal that has gone sends SIGHUP, if the run is meant to end.
-        if isinstance(error, BrokenPipeError):
-            self._handle(signal.SIGPIPE, None)
+    def say(self, line: str) -> None:
+        """Prints progress. Once that fails, it is discarded, so that no print can get in the way of saving."""
+        try:
+            print(line, file=sys.stderr, flush=True)
+        except OSError as error:
+            discard_output(sys.stderr)
+            # A reader that has left wants no more. A terminal that has gone sends SIGHUP, if the run is meant to end.
+            if isinstance(error, BrokenPipeError):
+                self._handle(signal.SIGPIPE, None)
 
     def _handle(self, number: int, frame: Any) -> None:
         self.signal_number = self.signal_number or number

@@ -1,6 +1,8 @@
 """Keeps a running sweep's ranking and summary up to date, and shows them: a live table, or plain lines."""
 
+import contextlib
 import sys
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -36,8 +38,8 @@ def console(stderr: bool) -> Console:
 
 
 class Watcher:
-    def __init__(self, sweep: Sweep, progress: bool) -> None:
-        self.sweep, self.progress = sweep, progress
+    def __init__(self, sweep: Sweep, progress: bool, say: Callable[[str], None]) -> None:
+        self.sweep, self.progress, self._print = sweep, progress, say
         self.running: dict[str, str] = {}
         self._errors: set[str] = set()
         self._live = None
@@ -48,7 +50,7 @@ class Watcher:
 
     def say(self, text: str) -> None:
         if self.progress:
-            print(redacted(text), file=sys.stderr, flush=True)
+            self._print(redacted(text))
 
     def heard(self, leg: Leg, result: dict[str, Any]) -> None:
         if result.get("notices"):
@@ -101,4 +103,5 @@ class Watcher:
 
     def close(self) -> None:
         if self._live:
-            self._live.stop()
+            with contextlib.suppress(OSError):  # The terminal may have been closed.
+                self._live.stop()

@@ -72,6 +72,20 @@ def test_sigterm_to_every_process_saves_nearly_all_and_says_so(tmp_path):
     wait_until(lambda: not any(map(alive, members)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sigterm_to_every_process_of_a_sweep_saves_its_trials(tmp_path, workers):
+    trial = Run(tmp_path / "run/000-seed1")
+    words = [*ENDLESS[1:], f"workers={workers}", "tune.seeds=1", "checkpoint_seconds=1000"]
+    with started("tune", *words, cwd=tmp_path) as process:
+        for member in training(process, trial, seconds=2):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.terminate()
+        assert process.wait(30) == 143
+    assert Run(tmp_path / "run").summary["status"] == trial.summary["status"] == "interrupted"
+    assert load_checkpoint(trial.path).snapshot.record["steps"] > 0
+
+
 def test_a_reader_that_leaves_stops_and_saves_the_run(tmp_path):
     run = Run(tmp_path / "run")
     with started(*ENDLESS, "workers=0", "checkpoint_seconds=1000", cwd=tmp_path) as process:

@@ -166,7 +166,7 @@ def test_a_killed_server_returns_from_its_checkpoint(tmp_path, algorithm):
         assert np.linalg.norm(returned.weights - saved.weights) < np.linalg.norm(returned.weights - fresh.weights)
         run.until_training(2)
     assert (run.summary["server_restarts"], kinds(run)) == (1, ["server_restart"])
-    assert f"checkpoint at {saved.record['steps']:,} steps" in run.notices[0]
+    assert "returns from its state at" in run.notices[0]
     steps = [row["steps"] for row in read_metrics(tmp_path)]
     assert steps == sorted(set(steps))
 

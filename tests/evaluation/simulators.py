@@ -16,7 +16,8 @@ class Turncoat(gymnasium.Env):
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, env_index, turn=10**9, training_copies=4, pay=1.0):
+    def __init__(self, env_index, turn=10**9, training_copies=4, pay=1.0, pause=0):
+        self.pause = pause
         self.turn, self.pay, self.steps = turn if env_index < training_copies else 10**9, pay, 0
 
     def reset(self, *, seed=None, options=None):
@@ -25,6 +26,8 @@ class Turncoat(gymnasium.Env):
         return self.np_random.random(1, np.float32), {}
 
     def step(self, action):
+        if self.pause:
+            time.sleep(self.pause)
         self.steps, self.left = self.steps + 1, self.left - 1
         reward = self.pay * action if self.steps <= self.turn else 0.5 * (1 - action)
         return self.np_random.random(1, np.float32), float(reward), not self.left, False, {}

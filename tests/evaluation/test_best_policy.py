@@ -12,6 +12,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster import JobError
+from rl_cluster.runs import judge
 from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from tests.commands import ended, started, wait_until
 from tests.commands import rl_cluster as command
@@ -128,6 +129,17 @@ def test_a_slow_simulators_score_says_what_it_rests_on(train):
     slow = {"env": "tests.cluster.faulty:Faulty", "env_kwargs": {"step_seconds": 0.01}, "envs_per_worker": 1}
     best = train(**slow, stop={"steps": 60}, evaluation={"seconds": 3}).summary["best"]
     assert best["episodes"] < 20 and f"rests on {best['episodes']} episodes, not 20" in best["caveat"]
+
+
+def test_a_final_evaluation_that_stop_seconds_cuts_short_loses_no_policy(train, monkeypatch):
+    monkeypatch.setattr(judge, "OVERTIME_SECONDS", 0.3)
+    job = COLLAPSE | {
+        "stop": {"seconds": 2},
+        "evaluation": {"episodes": 1, "every_steps": 10**9, "env_kwargs": {"pause": 0.04}},
+    }
+    run = train(**job)
+    assert run.summary["final_evaluation"] == "due" and serials(run.path, "contender")
+    assert score(run, **{"env_kwargs.pause": 0}) == run.summary["best"]["score"] == 5
 
 
 def test_after_a_signal_the_next_command_does_the_final_evaluation(tmp_path):

@@ -11,6 +11,7 @@ import rl_cluster
 from rl_cluster.cli.sweeps import print_sweep
 from rl_cluster.job_file import load_job
 from rl_cluster.runs.folder import read_summary
+from rl_cluster.runs.signals import StopRequest
 from rl_cluster.sweeps.charts import Series, curves
 from rl_cluster.sweeps.watch import Watcher
 from tests.sweeps.scored import open_sweep, play
@@ -61,7 +62,7 @@ def test_a_sweeps_text_stays_text(tmp_path):
     odd = "<script>$\\x{$"
     sweep = open_sweep(tmp_path, {"space": {"network.trunk": [odd, "a.py:B"]}})
     play(sweep, lambda values, seed: seed)
-    Watcher(sweep, progress=False)
+    Watcher(sweep, False, StopRequest().say)
     page = rl_cluster.report(tmp_path).read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "cannot be told apart" in page
     assert "network.trunk" in pictures(page)[0]
@@ -109,7 +110,7 @@ def test_an_evaluation_is_drawn_where_its_weights_were_frozen():
 def test_a_sweep_shows_no_secret_and_its_best_job_still_has_it(tmp_path, capsys):
     space = {"env_kwargs.api_key": ["hush-first", "hush-second"], "gamma": [0.5, 0.6]}
     sweep = open_sweep(tmp_path, {"space": space, "seeds": 1})
-    watcher = Watcher(sweep, progress=True)
+    watcher = Watcher(sweep, True, StopRequest().say)
     failure = {"error": "refused the key hush-first"}
     for leg in play(sweep, lambda values, seed: 1 if values["gamma"] == 0.5 else failure):
         watcher.ended(leg, failure)
