@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray._private import auto_init_hook
 
 from rl_cluster.background import in_thread
 from rl_cluster.cluster.capacity import live_nodes
@@ -35,9 +36,14 @@ def _ray_has_gone(node_id: str, signalled: bool) -> bool:
 def while_ray_lasts(call: Callable[[], Any], signalled: Callable[[], Any]) -> Any:
     """Raises RayEnded, and leaves the call behind, if Ray ends first."""
     node_id, answer = ray.get_runtime_context().get_node_id(), in_thread(call)
-    while not futures.wait([answer], CHECK_SECONDS).done:
-        if _ray_has_gone(node_id, bool(signalled())):
-            raise RayEnded("Ray has ended")
+    try:
+        while not futures.wait([answer], CHECK_SECONDS).done:
+            if _ray_has_gone(node_id, bool(signalled())):
+                raise RayEnded("Ray has ended")
+    except BaseException:
+        # Once our Ray is shut down, the thread's next call would start another, with none of our settings.
+        auto_init_hook.enable_auto_connect = False
+        raise
     return answer.result()
 
 

@@ -111,6 +111,7 @@ class Trainable(tune.Trainable):
         self._driver = Driver(path, prepared, team, evaluation_for(plan, self._evaluator))
         self._conclusion: Generator[Status, None, None] | None = None
         self._report: dict[str, Any] = {}
+        self._held.enter_context(stop_requests()).on_signal = self._on_signal
         self._driver.start()
         return self._driver
 
@@ -120,19 +121,26 @@ class Trainable(tune.Trainable):
 
     def step(self) -> dict[str, Any]:
         try:
+            self._stepping = True
             driver = self._driver or self._start()
-            with stop_requests() as request:
-                request.on_signal = driver.interrupt
-                result = self._step(driver)
-                if request.signal_number:  # It was sent to every process, so Tune will not get to stop this trial.
-                    self.cleanup()
-                    sys.exit(128 + request.signal_number)
+            result = self._step(driver)
+            self._stepping = False
+            if driver.interrupted:
+                self._on_signal()
             return result
         except Exception as error:
             with contextlib.suppress(Exception):  # The first error is the one to report.
                 self._finish(error)
             self.cleanup()
             raise
+
+    def _on_signal(self) -> None:
+        """A signal that reaches this process was sent to all, so Tune may never get to stop the trial."""
+        if self._driver:
+            self._driver.interrupt()
+            if not self._stepping:
+                self.cleanup()
+                sys.exit(1)
 
     def _step(self, driver: Driver) -> dict[str, Any]:
         began, done = time.monotonic(), False

@@ -33,7 +33,7 @@ from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 HEARTBEAT_SECONDS = 0.25
 # On top of step_timeout, for the imports of a new process.
 STARTING_SECONDS = 20.0
-# An evaluator that is told to stop in the middle of a reading has so long to close its environments.
+# An evaluator that is told to stop gets no time to close its environments if it has been silent for so long.
 HALTING_SECONDS = 2.0
 OPENING, PLAYING = "opening", "playing"
 
@@ -136,8 +136,9 @@ class EvaluatorProcess:
     def stop(self) -> None:
         if self._process and self._has_plan:
             self._process.terminate()
+            stuck = awake_time() - self._heard[1] > HALTING_SECONDS and not (self._answer and self._answer.done())
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(HALTING_SECONDS)
+                self._process.wait(0 if stuck else CLOSE_SECONDS)
         self._kill()
 
     def _kill(self) -> int:
@@ -155,7 +156,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection, watch, sending = Connection(descriptor), Watch(), threading.Lock()
     evaluator: Evaluator | None = None
-    busy = False
+    busy = waiting = False
 
     def beat(driver: int) -> None:
         """Silence tells the driver that one call into the simulator has not returned."""
@@ -168,19 +169,24 @@ def serve(descriptor: int) -> None:
                     seen = now
             time.sleep(HEARTBEAT_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(HALTING_SECONDS)
+        time.sleep(CLOSE_SECONDS)
         os.killpg(0, signal.SIGKILL)
 
     def halt(number: int, frame: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise Halted
+        nonlocal waiting
+        watch.halted = True
+        if waiting:  # Otherwise the next call into the simulator sees it, and no call is cut in two.
+            waiting = False
+            raise Halted
 
     signal.signal(signal.SIGTERM, halt)
     threading.Thread(target=beat, args=[os.getppid()], daemon=True).start()
     run, assignment = contextlib.ExitStack(), None
-    with contextlib.suppress(BaseException), run:
-        while True:
+    with contextlib.suppress(BaseException), run:  # A driver that has gone, or SIGTERM, ends the loop.
+        while not watch.halted:
+            waiting = True
             message = connection.recv()
+            waiting = False
             answer: Reading | Exception | None = None
             if isinstance(message, tuple):
                 assignment = message
