@@ -80,7 +80,8 @@ def honesty(folder: Path, seeds: range) -> list[str]:
     print(f"Reported less fresh: {fmean(errors):.2f} standard errors (95% interval {low:.2f} to {high:.2f}).")
     print(f"The intervals overlap in {overlaps} of {len(errors)} runs.")
     biased, apart = test.pvalue < 0.05, overlaps < OVERLAP_SHARE * len(errors)
-    return ["the reported score is biased"] * bool(biased) + ["too few intervals overlap"] * apart
+    faults = {"the reported score is biased": biased, "too few intervals overlap": apart}
+    return [fault for fault, found in faults.items() if found]
 
 
 MARKS = {"collapse": (collapse, 20), "honesty": (honesty, 40)}

@@ -32,6 +32,7 @@ class Task:
     start_seconds: float
     step_seconds: float
     preprocessed_atari: bool = False
+    reset_seconds: float = 0.0
 
 
 def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) -> Task:
@@ -99,11 +100,13 @@ def _try_out(env: Any, spec: Any, seed: int, started: float, options: dict[str, 
         raise JobError(OLD_GYM) from None
     if options is not None and not _takes_options(env):
         raise JobError("options need a reset that takes them: reset(self, *, seed=None, options=None)")
-    result = env.reset(seed=seed % 2**31, **({} if options is None else {"options": copy.deepcopy(options)}))
+    scenario, made = {} if options is None else {"options": copy.deepcopy(options)}, time.perf_counter()
+    result = env.reset(seed=seed % 2**31, **scenario)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise JobError(OLD_GYM)
     observation, info = result[0], _checked_info("reset", result[1])
     start_seconds = time.perf_counter() - started
+    reset_seconds = time.perf_counter() - made
     mask_source = _find_mask(env, info) if actions.groups else None
     step_seconds = []
     for _ in range(3):
@@ -123,7 +126,8 @@ def _try_out(env: Any, spec: Any, seed: int, started: float, options: dict[str, 
             break
     # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
     observation_space, action_space = (rebuild(describe(space)) for space in (env.observation_space, env.action_space))
-    return Task(spec, "plain", observation_space, action_space, mask_source, start_seconds, min(step_seconds))
+    seconds = start_seconds, min(step_seconds)
+    return Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
 
 
 def _takes_options(env: Any) -> bool:

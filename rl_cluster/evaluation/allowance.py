@@ -19,8 +19,14 @@ LEARNING_EFFORT, EFFORT_PER_STEP = 2, 1 / 8
 # A vector environment that is this quick costs about what the network does, so only the forward passes count.
 QUICK_VECTOR_SECONDS = 5e-4
 UNKNOWN_EPISODE_LENGTH = 1000
-# Two environments' step times are compared only above this, where the ratio is steady from one run to the next.
-MEASURABLE_STEP_SECONDS = 1e-3
+# A test environment's step or reset counts as slower than training's only above these, where a timing is steady.
+MEASURABLE_STEP_SECONDS, MEASURABLE_RESET_SECONDS = 2e-4, 3e-3
+
+
+def _price(tested: float, trained: float, measurable: float) -> float:
+    """How many times as long the test environment takes, rounded up coarsely so that it is the same in every run."""
+    slower = tested / max(trained, measurable / 16)
+    return 2 * 4.0 ** math.ceil(math.log(slower / 2, 4)) if tested > measurable and slower > 2 else 1.0
 
 
 class Allowance:
@@ -40,9 +46,10 @@ class Allowance:
             self._effort = min(self._effort, LEARNING_EFFORT)
         if job.continuing:  # Its episodes begin only in evaluation.
             self._credit[2] = math.inf
-        slower = self._step_seconds / max(plan.task.step_seconds, 1e-6)
-        measurable = self._step_seconds > MEASURABLE_STEP_SECONDS and slower > 2
-        self._price = 4.0 ** math.ceil(math.log(slower / 2, 4)) * 2 if measurable and plan.repeats else 1.0
+        step_price = _price(self._step_seconds, plan.task.step_seconds, MEASURABLE_STEP_SECONDS)
+        reset_price = _price(tested.task.reset_seconds, plan.task.reset_seconds, MEASURABLE_RESET_SECONDS)
+        self._price = np.array([1, step_price, reset_price])
+        self._reset_seconds = tested.task.reset_seconds if tested.task.reset_seconds > MEASURABLE_RESET_SECONDS else 0
         # What the last reading cost, over the rough guess at it.
         self._correction = np.ones(4)
 
@@ -74,7 +81,9 @@ class Allowance:
         if not self.plan.test and self.steps:  # The check's first steps can be much slower than later ones.
             step_seconds = min(step_seconds, self.seconds * self._processes / self.steps)
         steps = length * (waves * self.plan.envs_per_worker if self._side_by_side else episodes)
-        return np.array([waves * length, steps, episodes, steps * max(step_seconds, 1e-7)])
+        return np.array(
+            [waves * length, steps, episodes, steps * max(step_seconds, 1e-7) + episodes * self._reset_seconds]
+        )
 
     def likely_cost(self, episodes: int, step_limit: int) -> Cost:
         return Cost(*(self._guess(episodes, step_limit) * self._correction).tolist())
@@ -87,7 +96,7 @@ class Allowance:
         correction = np.array(reading.cost) / self._guess(episodes, reading.step_limit)
         whole = reading.played == episodes
         self._correction = correction if whole else np.maximum(self._correction, 2 * correction)
-        self._correction[2] = 1
+        self._correction[2] = max(1, self._correction[2])
 
     def spend(self, cost: Cost) -> None:
         self._credit -= np.array(cost)

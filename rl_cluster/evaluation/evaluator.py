@@ -1,11 +1,9 @@
 """The evaluator: it plays whole episodes with frozen weights, and decides nothing."""
 
 import copy
-import itertools
-import operator
+import math
 import zlib
 from collections.abc import Callable, Generator, Hashable
-from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,15 +14,11 @@ from rl_cluster.agent.rollout import Collector, Episode
 from rl_cluster.clock import awake_time
 from rl_cluster.envs.batch import EnvBatch, Watch
 from rl_cluster.envs.loading import users_code
-from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.envs.task import open_batch
+from rl_cluster.evaluation.habits import STRIDE, Habits, digest, find_habits, period
 from rl_cluster.evaluation.readings import Cost, Reading, Request
-from rl_cluster.training.plan import SLOW_START_SECONDS, SLOW_STEP_SECONDS, Plan, exploration
+from rl_cluster.training.plan import Plan, exploration
 from rl_cluster.variables import expanded
-
-# Copies side by side save a little on each step, which cannot repay a start that takes longer than this.
-QUICK_START_SECONDS = 0.2
-PROBE_STEPS, SLOW_PROBE_STEPS = 50, 3
 
 
 class Evaluation(Protocol):
@@ -57,8 +51,7 @@ class Evaluator:
         self._network: Network | None = None
         self._batch: EnvBatch | None = None
         self._batch_is_for_training_env = False
-        # By whether it is the training environment: whether seeds set its episodes, and how many copies to hold.
-        self._habits: dict[bool, tuple[bool, int]] = {}
+        self._habits: dict[bool, Habits] = {}  # By whether it is the training environment.
 
     def play(self, request: Request) -> Generator[None, None, Reading]:
         yield from ()
@@ -88,36 +81,32 @@ class Evaluator:
         self._network = network = self._network or Network(plan.architecture, plan.job.workdir)
         network.load(request.snapshot.weights)
         network.normaliser.load(request.snapshot.statistics)
-        batch, seeded = self._open(plan, on_training_env, request.episodes, scenarios and scenarios[0])
-        player = _Player(plan, request, Collector(batch, network, np.random.default_rng(request.seed)), self.meanwhile)
-        return player.play(seeded, scenarios)
 
-    def _open(self, plan: Plan, on_training_env: bool, episodes: int, scenario: Any) -> tuple[EnvBatch, bool]:
-        def batch_of(size: int) -> EnvBatch:
-            if not (self._batch and (self._batch.size, self._batch_is_for_training_env) == (size, on_training_env)):
-                assert self._network
+        def batch_of(size: int, new: bool = False) -> EnvBatch:
+            wanted = size, on_training_env
+            if new or not (self._batch and (self._batch.size, self._batch_is_for_training_env) == wanted):
                 self.close()
                 index = self.plan.env_index(self.plan.job.worker_range[1])
                 self.opening = True
-                self._batch = open_batch(plan.job, plan.task, self._network.observations, size, index, self.watch)
+                self._batch = open_batch(plan.job, plan.task, network.observations, size, index, self.watch)
                 self._batch_is_for_training_env = on_training_env
             self.opening = False
             return self._batch
 
+        def play(habits: Habits) -> Reading:
+            batch = batch_of(min(request.episodes, habits.copies), new=habits.stride > 0)
+            collector = Collector(batch, network, np.random.default_rng(request.seed))
+            return _Player(plan, request, collector, self.meanwhile).play(habits, scenarios)
+
         if plan.task.backend != "plain":
-            return batch_of(min(episodes, plan.most_envs)), True
+            return play(Habits(True, plan.most_envs))
         if on_training_env not in self._habits:
-            steps = SLOW_PROBE_STEPS if plan.task.step_seconds > SLOW_STEP_SECONDS / 10 else PROBE_STEPS
-            seeded, quick = _follows_seeds(batch_of(1), steps, scenario), False
-            if plan.task.start_seconds < SLOW_START_SECONDS:
-                # A new copy has all its scenarios before it, and its start is timed without the imports.
-                self.close()
-                began = perf_counter()
-                batch_of(1)
-                quick = perf_counter() - began < QUICK_START_SECONDS
-            self._habits[on_training_env] = seeded, plan.most_envs if seeded and quick else 1
-        seeded, most = self._habits[on_training_env]
-        return batch_of(min(episodes, most)), seeded
+            self._habits[on_training_env] = find_habits(plan, lambda: batch_of(1, new=True), scenarios and scenarios[0])
+        reading = play(habits := self._habits[on_training_env])
+        if habits.stride > 1 and len(reading.episodes) < reading.played:  # The list is short, or the stride divides it.
+            self._habits[on_training_env] = habits._replace(stride=1)
+            return play(self._habits[on_training_env])
+        return reading
 
     def _discard(self) -> None:
         """After an error the environments are in no known state, and the error matters more than a failed close."""
@@ -131,37 +120,6 @@ class Evaluator:
         if batch:
             with users_code("closing an environment"):
                 batch.close()
-
-
-def _follows_seeds(batch: EnvBatch, steps: int, scenario: Any) -> bool:
-    """Whether a seed gives the same episode again, and another seed a different one.
-
-    If not, fresh copies might all play the same episode, so one copy has to play them in turn.
-    """
-    active = np.ones(1, bool)
-
-    def trace(seed: int) -> Generator[Hashable, None, None]:
-        features, rng = batch.begin_episodes([seed], [copy.deepcopy(scenario)]), np.random.default_rng(0)
-        yield _digest(features, 0)
-        outputs, log_std = np.zeros((1, batch.actions.outputs), np.float32), np.zeros(batch.actions.numbers, np.float32)
-        for _ in range(steps):
-            at_random = Distribution(batch.actions, outputs, log_std, features.get(MASK)).sample(rng)
-            step = batch.step(at_random, active)
-            features = step.features
-            yield _digest(features, 0), step.rewards.item()
-            if step.infos:
-                return
-
-    first = list(trace(1))
-
-    def repeats(seed: int) -> bool:
-        return all(itertools.starmap(operator.eq, itertools.zip_longest(first, trace(seed))))
-
-    return repeats(1) and not all(map(repeats, (2, 3, 4)))
-
-
-def _digest(features: Features, row: int) -> int:
-    return zlib.crc32(b"".join(value[row].tobytes() for value in features.values()))
 
 
 class _Player:
@@ -194,7 +152,12 @@ class _Player:
         self._actions_digest = zlib.crc32(actions.tobytes(), self._actions_digest)
         return actions
 
-    def play(self, seeded: bool, scenarios: list[dict[str, Any]] | None) -> Reading:
+    def _skip(self, episodes: int, seed: int | None) -> None:
+        for place in range(episodes):
+            self._resets += 1
+            self.collector.batch.begin_episodes([None if place else seed], [None])
+
+    def play(self, habits: Habits, scenarios: list[dict[str, Any]] | None) -> Reading:
         request, collector = self.request, self.collector
         episodes: list[Episode] = []
         traces: list[Hashable] = []
@@ -204,7 +167,10 @@ class _Player:
         ):
             count = min(left, collector.batch.size)
             # An environment that does not follow seeds may start its scenarios again at each one, so it gets only one.
-            seeds = collector.draw_seeds()[:count] if seeded or scenarios or not episodes else [None]
+            seeds: list[Any] = collector.draw_seeds()[:count] if habits.seeded or scenarios or not episodes else [None]
+            if skipped := habits.stride and (habits.stride - 1 if episodes else request.seed % STRIDE):
+                self._skip(skipped, seeds[0])
+                seeds = [None]
             options = [_scenario(scenarios, len(episodes) + row, request.episodes) for row in range(count)]
             self._resets, self._actions_digest, collector.episodes = self._resets + count, 0, []
             try:
@@ -213,12 +179,12 @@ class _Player:
                 break
             episodes, cut_short = episodes + collector.episodes, cut_short + cut
             traces += [
-                (_digest(first, row), self._actions_digest, repr(episode))
+                (digest(first, row), self._actions_digest, repr(episode))
                 for row, episode in enumerate(collector.episodes)
             ]
         differing = len(episodes)
-        if not seeded and not scenarios:
-            differing = period(traces)
+        if not habits.seeded:
+            differing = min(differing, math.lcm(period(traces), len(scenarios) if scenarios else 1))
         elif not collector.batch.can_pause and request.greedy and len(set(traces)) == 1:
             differing = 1
         cut_short = min(cut_short, differing)
@@ -240,13 +206,3 @@ def _scenario(scenarios: list[dict[str, Any]] | None, episode: int, episodes: in
         return None
     place = episode * len(scenarios) // episodes if episodes < len(scenarios) else episode % len(scenarios)
     return copy.deepcopy(scenarios[place])
-
-
-def period(traces: list[Hashable]) -> int:
-    """After how many episodes the same ones come round again, or all of them if they do not."""
-    for length in range(1, len(traces)):
-        repeats = traces[length] == traces[0] and all(map(operator.eq, traces, itertools.islice(traces, length, None)))
-        # A short overlap could be chance, unless no episode had come twice before it.
-        if repeats and (2 * length <= len(traces) or len(set(traces[:length])) == length):
-            return length
-    return len(traces)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from rl_cluster.clock import awake_time
@@ -23,6 +23,7 @@ from rl_cluster.evaluation.referee import (
     best_of,
 )
 from rl_cluster.evaluation.targets import Confirmation, margins
+from rl_cluster.training.messages import OUTLIER_RATIO
 
 # `evaluation.seconds: auto` is so long, and this share of the training time more.
 AUTO_SECONDS, AUTO_SHARE = 60.0, 0.1
@@ -30,6 +31,7 @@ CHOOSING_SHARE = 0.5  # Of the final evaluation's time.
 # Choosing plays about this share of the episodes that a worker has played, in rounds of at least so many.
 EPISODE_SHARE, FEWEST_EPISODES = 0.3, 5
 FINALISTS = 3
+RECURRING, MOST_EPISODES = 3, 1600  # After so many rare returns in training, rounds may grow to this size.
 STANDARD_ERRORS = 3  # A finalist that is so far behind plays no further.
 
 
@@ -44,7 +46,8 @@ class FinalEvaluation:
         self._seconds = min(seconds, deadline - awake_time())
         self._began = awake_time()
         self._target: Confirmation | None = None
-        self._worked = self._hurried = False
+        self._wanted = episode_count(self.job)
+        self._worked = self._hurried = self._shrunk = False
         self.met_deadline = False  # Whether the deadline kept it from something that it could not do without.
         self.unplayed: set[Contender] = set()
         self._failed: set[Entry] = set()
@@ -57,7 +60,10 @@ class FinalEvaluation:
         entries = list(dict.fromkeys([*self.referee.entries(last), *([holder] if holder else []), *rivals]))
         self._episodes = self._choosing_episodes(len(entries) + FINALISTS + 2)
         winner, rounds = (entries[0], []) if len(entries) == 1 else (yield from self._choose(entries, holder))
+        if rare := rounds and self._rare_return(entries):
+            winner, rounds = yield from self._choose_despite(rare, entries, holder)
         caveats = ["there was time for only a short comparison with other policies"] * self._hurried
+        caveats += [f"training met rare returns as large as {rare:.3g}, which its episodes may miss"] if rare else []
         screened = {entry: reading for entry in entries if (reading := self._known(entry, SCREEN))}
         own = [entry for entry in screened if entry.contender is last] or entries[:1]
         self.last_entry = max(own, key=lambda entry: screened[entry].score if screened else 0)
@@ -73,19 +79,45 @@ class FinalEvaluation:
         if winner.contender is last:
             self.last_entry, self.last_score = winner, reading.score
         if reading.played < (wanted := episode_count(self.job)):
-            caveats.append(
-                f"it rests on {reading.played} episodes, not {wanted}, for lack of time (evaluation.seconds)"
-            )
+            reason = "the simulator failed" if self._shrunk else "more would have taken too long"
+            caveats.append(f"it rests on {reading.played} of the {wanted} episodes that were asked for, as {reason}")
         return best_of(winner, reading, caveats)
 
-    def _choosing_episodes(self, readings: int) -> int:
+    def _rare_return(self, entries: list[Entry]) -> float | None:
+        """The largest return that dwarfs the usual ones, if such returns have come too often to be glitches."""
+        readings = [reading for entry in entries if (reading := self._known(entry, SCREEN))]
+        usual = max(median(abs(episode.total) for episode in reading.episodes) for reading in readings)
+        rare = [size for size in self.referee.outliers if size > OUTLIER_RATIO * usual]
+        return (
+            max(rare) if len(rare) >= RECURRING and not (self.job.evaluation.options or self.job.continuing) else None
+        )
+
+    def _choose_despite(
+        self, rare: float, entries: list[Entry], holder: Entry | None
+    ) -> Steps[tuple[Entry, list[Round]]]:
+        """Rounds of the usual size would reward the policy that happened to miss a penalty, or to win a prize."""
+        self._episodes = max(self._episodes, self._choosing_episodes(len(entries) + FINALISTS + 2, MOST_EPISODES))
+        self._wanted = max(self._wanted, self._episodes)
+        winner, rounds = yield from self._choose(entries, holder, shortcut=False)
+        last = entries[0]
+        for round_ in rounds:
+            if not (yield from self._read(last, round_)):
+                return winner, rounds
+        # The last weights have learned from all such returns, so a lead that a few of them would undo is not enough.
+        lead = self._mean_score(winner, rounds) - self._mean_score(last, rounds)
+        return winner if lead > RECURRING * rare / (self._episodes * len(rounds)) else last, rounds
+
+    def _mean_score(self, entry: Entry, rounds: list[Round]) -> float:
+        return fmean(reading.score for reading in self._readings(entry, rounds))
+
+    def _choosing_episodes(self, readings: int, most: int | None = None) -> int:
         """It follows counts, so that a run repeats. The clock has a say only where a simulator is too slow for that."""
         referee, allowance = self.referee, self.referee.allowance
-        sizes = halvings(episode_count(self.job), 1)
+        sizes = halvings(most or episode_count(self.job), 1)
         # A vector environment plays a whole round as quickly as one episode, and scenarios are not alike.
-        if referee.plan.for_evaluation().task.backend != "native" and not self.job.evaluation.options:
-            most = max(FEWEST_EPISODES, EPISODE_SHARE * allowance.episodes_per_process / readings)
-            sizes = [size for size in sizes if size <= most]
+        if most or (referee.plan.for_evaluation().task.backend != "native" and not self.job.evaluation.options):
+            share = max(FEWEST_EPISODES, EPISODE_SHARE * allowance.episodes_per_process / readings)
+            sizes = [size for size in sizes if size <= share]
         seconds = CHOOSING_SHARE * self._seconds / readings
         limit = referee.choosing_step_limit
         return next((size for size in sizes if allowance.likely_cost(size, limit).seconds <= seconds), 1)
@@ -93,7 +125,9 @@ class FinalEvaluation:
     def _known(self, entry: Entry, round_: Round) -> Reading | None:
         return self.referee.known(entry, round_, self._episodes)
 
-    def _choose(self, entries: list[Entry], holder: Entry | None) -> Steps[tuple[Entry, list[Round]]]:
+    def _choose(
+        self, entries: list[Entry], holder: Entry | None, shortcut: bool = True
+    ) -> Steps[tuple[Entry, list[Round]]]:
         """The winner, and the rounds that it won by."""
         for entry in (entries[0], holder):
             if entry:
@@ -101,7 +135,9 @@ class FinalEvaluation:
         for entry in entries:
             for round_ in self._rounds:
                 reading = yield from self._read(entry, round_)
-                if not (reading and self.referee.is_perfect(reading) and self._meets_target(entry, [round_])):
+                if not (
+                    shortcut and reading and self.referee.is_perfect(reading) and self._meets_target(entry, [round_])
+                ):
                     break
             else:
                 return entry, self._rounds
@@ -133,14 +169,14 @@ class FinalEvaluation:
 
     def _ranked(self, field: list[Entry], rounds: list[Round]) -> list[Entry]:
         def standing(entry: Entry) -> tuple[Any, ...]:
-            score = fmean(reading.score for reading in self._readings(entry, rounds))
+            score = self._mean_score(entry, rounds)
             return self._meets_target(entry, rounds), score, entry.greedy, entry.contender.steps
 
         return sorted(field, key=standing, reverse=True)
 
     def _far_behind(self, entry: Entry, leader: Entry, rounds: list[Round]) -> bool:
         behind, ahead = (self._readings(each, rounds) for each in (entry, leader))
-        gap = fmean(reading.score for reading in ahead) - fmean(reading.score for reading in behind)
+        gap = self._mean_score(leader, rounds) - self._mean_score(entry, rounds)
         error = math.hypot(*(reading.standard_error for reading in behind + ahead)) / len(rounds)
         return gap > STANDARD_ERRORS * error
 
@@ -168,7 +204,9 @@ class FinalEvaluation:
 
     def _play(self, entry: Entry, round_: Round, episodes: int, **changes: Any) -> Steps[Reading]:
         """A simulator that fails now and then gets three tries, each with fewer episodes and other seeds."""
-        for attempt, size in enumerate([episodes, math.ceil(episodes / 4), 1]):
+        # Leaving out the scenario that fails would give the score of another list.
+        sizes = [episodes] * 3 if self.job.evaluation.options else [episodes, math.ceil(episodes / 4), 1]
+        for attempt, size in enumerate(sizes):
             seeds = (*round_, attempt) if attempt else round_
             request = self.referee.request(entry, seeds, size, deadline=self._deadline, **changes)
             try:
@@ -178,7 +216,7 @@ class FinalEvaluation:
                 continue
             if not reading.played:
                 raise OutOfTime
-            self._worked = True
+            self._worked, self._shrunk = True, size < episodes
             self.referee.allowance.learn(reading, reading.played)
             yield  # A trial of a sweep can be stopped here.
             return reading
@@ -186,7 +224,7 @@ class FinalEvaluation:
 
     def report(self, entry: Entry) -> Steps[Reading]:
         """On episodes that chose nothing, so that the winner's luck is not in its score."""
-        episodes, limit = episode_count(self.job), step_limit(self.job)
+        episodes, limit = self._wanted, step_limit(self.job)
         if self.job.evaluation.options:  # Some of the scenarios would not stand for all.
             return (yield from self._play(entry, self._report_round, episodes, step_limit=limit))
         seconds = max(self._began + self._seconds - awake_time(), (1 - CHOOSING_SHARE) * self._seconds)

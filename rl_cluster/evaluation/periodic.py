@@ -66,7 +66,9 @@ class PeriodicEvaluation:
     def _promise(self, before: Stretch, after: Stretch) -> tuple[bool, float]:
         """Episodes that end after the weights were frozen count too, or weights that had just collapsed would shine."""
         if (episodes := before.episodes + after.episodes) and not self.job.continuing:
-            return True, (before.return_sum + after.return_sum) / episodes
+            # One glitch must not make its stretch the best or the worst of the run.
+            outliers = [stretch.outlier for stretch in (before, after) if stretch.outlier]
+            return True, (before.return_sum + after.return_sum - sum(outliers)) / episodes
         return False, (before.reward + after.reward) / max(1, before.steps + after.steps)
 
     def _next(self) -> Steps[Contender | None]:

@@ -71,13 +71,16 @@ class Referee:
         self.plan, self.job, self.evaluation = plan, plan.job, evaluation
         self.allowance = Allowance(plan, start)
         recent = start.get("recent_episodes", [])
-        self._highest_in_training = max((episode[0] for episode in recent), default=-math.inf)
+        # After a resume it is not known, and the recent episodes may be those of a collapse.
+        self._highest_in_training = math.inf if start.get("steps") else -math.inf
+        self.outliers: list[float] = []  # The sizes of the rare returns that training has met.
         self._longest_in_training = max((episode[1] for episode in recent), default=0)
         self._highest_evaluated = -math.inf
 
     def see(self, stretch: Stretch, seconds: float) -> None:
         self.allowance.earn(stretch, seconds)
         self._highest_in_training = max(self._highest_in_training, stretch.highest_return)
+        self.outliers += [abs(stretch.outlier)] if stretch.outlier else []
         self._longest_in_training = max(self._longest_in_training, stretch.longest_episode)
 
     def entries(self, contender: Contender) -> list[Entry]:

@@ -88,7 +88,7 @@ class Judge:
         }
         if current:
             self._final_for = record["final_for"]
-        elif description["by"] == "evaluation":
+        else:
             # Another may do better under the new conditions, but this one is still the best under the old.
             self._keep(record["steps"], snapshot)
             description = description | {"caveat": STALE}
@@ -101,12 +101,16 @@ class Judge:
                 found.append((_contender(load_checkpoint(self.path, "contender", serial).snapshot), serial))
         return found
 
+    def _fingerprint(self, last: Snapshot) -> str:
+        """With the time that was allowed, so that a resume with more of it evaluates again."""
+        return f"{last.record['steps']}-{zlib.crc32(last.weights.tobytes()):08x}-{self.job.evaluation.seconds}"
+
     def _has_considered(self, last: Snapshot) -> bool:
-        return self._final_for == _fingerprint(last)
+        return self._final_for == self._fingerprint(last)
 
     @property
     def best(self) -> dict[str, Any] | None:
-        return self.periodic.best.description if self.periodic.best else None
+        return self.periodic.best.description if self.periodic.best and self.job.evaluates else None
 
     @property
     def is_confirming(self) -> bool:
@@ -219,7 +223,7 @@ class Judge:
         if final.met_deadline and given == "auto":
             self._tell("stop.seconds cut the final evaluation short; the next evaluate, export or resume completes it")
         else:
-            self.outcome, self._final_for = "done", _fingerprint(last)
+            self.outcome, self._final_for = "done", self._fingerprint(last)
 
     def _what_stands(self) -> str:
         if self.best and self.best["by"] == "evaluation":
@@ -244,7 +248,7 @@ class Judge:
             record |= {"conditions": self._conditions, "final_for": self._final_for if self.outcome == "done" else None}
             if (old := self._inherited_best) and not old.entry.contender.same_policy(best.entry.contender):
                 # It lost on fresh episodes, but a simulator can change in ways that no job shows.
-                if old.description["by"] == "evaluation" and old.description["score"] > best.description["score"]:
+                if old.description["score"] > best.description["score"]:
                     self._keep(old.entry.contender.steps, old.entry.contender.snapshot)
                 self._inherited_best = None
             self._write("best", best.entry.contender.snapshot, record)
@@ -273,7 +277,3 @@ def _contender(snapshot: Snapshot) -> Contender:
 
 def _distinct(contenders: list[Contender]) -> list[Contender]:
     return [each for place, each in enumerate(contenders) if not any(map(each.same_policy, contenders[:place]))]
-
-
-def _fingerprint(snapshot: Snapshot) -> str:
-    return f"{snapshot.record['steps']}-{zlib.crc32(snapshot.weights.tobytes()):08x}"

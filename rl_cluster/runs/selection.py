@@ -60,6 +60,9 @@ def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
         chosen = _kept(run, wanted.steps)
     elif wanted.kind == "latest":
         chosen = load_checkpoint(run)
+    elif wanted.kind == "evaluated" and _final_evaluation(run) == "off":
+        chosen = load_checkpoint(run)
+        notices.append(f"{run} was last trained without evaluation, so this is its latest policy")
     elif best and (wanted.kind == "best" or best.snapshot.record["best_by"] == "evaluation"):
         chosen = best
         if _final_evaluation(run) != "done":

@@ -1,6 +1,7 @@
 """The final evaluation of a run that a signal or a crash ended, done by the next command that wants its policy."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ def settle(path: Path, given: dict[str, Any]) -> list[str]:
         lock = FolderLock(path)
     except JobError:  # It is still training, or it is not ours to write.
         return []
+    print(f"doing the final evaluation that {path} was left without", file=sys.stderr, flush=True)
     stored = read_settings(path / JOB)
     again = {key: value for key, value in given.items() if key == "workdir" or PYTHON_OBJECT in repr(_at(stored, key))}
     try:

@@ -11,6 +11,8 @@ from rl_cluster.maths.moments import Statistics
 from rl_cluster.methods.learner import Context
 from rl_cluster.methods.updates import Order
 
+OUTLIER_RATIO = 50
+
 
 @dataclass
 class Tally:
@@ -68,6 +70,7 @@ class Stretch:
     length_sum: int = 0
     highest_return: float = -math.inf
     longest_episode: int = 0
+    largest_return: float = 0.0  # The furthest from 0.
 
     def add(self, tally: Tally) -> None:
         self.steps += tally.steps
@@ -79,6 +82,13 @@ class Stretch:
             self.length_sum += length
             self.highest_return = max(self.highest_return, total)
             self.longest_episode = max(self.longest_episode, length)
+            self.largest_return = max(self.largest_return, total, key=abs)
+
+    @property
+    def outlier(self) -> float | None:
+        """The return of one episode that dwarfs the others: a glitch, or a rare prize or penalty."""
+        rest = abs(self.return_sum - self.largest_return) / max(1, self.episodes - 1)
+        return self.largest_return if self.episodes > 1 and abs(self.largest_return) > OUTLIER_RATIO * rest else None
 
 
 class Candidate(NamedTuple):

@@ -211,6 +211,7 @@ def test_a_sweep_outlives_a_node_and_its_results_reach_the_head(project, monkeyp
                     cluster.add_node(num_cpus=1)
 
         monkeypatch.setattr(Watcher, "heard", meddle)
+        monkeypatch.setattr("ray._private.utils.set_sigterm_handler", id)  # The node is added from Tune's thread.
         with pytest.raises(rl_cluster.JobError, match="workers: 0 needs 1 CPUs on this node"):
             rl_cluster.tune(**project, tune={"seeds": 2})
         sweep = rl_cluster.tune(**project | {"workers": 2, "stop": {"steps": 20_000}}, tune={"seeds": 2})

@@ -16,8 +16,8 @@ class Turncoat(gymnasium.Env):
     observation_space = spaces.Box(0, 1, (1,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, env_index, turn=10**9, training_copies=4, pay=1.0, pause=0):
-        self.pause = pause
+    def __init__(self, env_index, turn=10**9, training_copies=4, pay=1.0, pause=0, steady=False):
+        self.pause, self.steady = pause, steady
         self.turn, self.pay, self.steps = turn if env_index < training_copies else 10**9, pay, 0
 
     def reset(self, *, seed=None, options=None):
@@ -30,7 +30,25 @@ class Turncoat(gymnasium.Env):
             time.sleep(self.pause)
         self.steps, self.left = self.steps + 1, self.left - 1
         reward = self.pay * action if self.steps <= self.turn else 0.5 * (1 - action)
+        if self.steady and self.steps > self.turn:
+            reward = 0
         return self.np_random.random(1, np.float32), float(reward), not self.left, False, {}
+
+
+class Gamble(Turncoat):
+    """Action 0 pays 1 and action 1 pays 2, but once in 500 times it costs 100,000."""
+
+    def __init__(self):
+        super().__init__(0)
+
+    def reset(self, *, seed=None, options=None):
+        observation, info = super().reset(seed=seed)
+        self.left = 10
+        return observation, info
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -1e5 if action and self.np_random.random() < 0.002 else 1.0 + action, *rest
 
 
 class Noise(gymnasium.Env):

@@ -16,11 +16,14 @@ from rl_cluster.runs import judge
 from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from tests.commands import ended, started, wait_until
 from tests.commands import rl_cluster as command
-from tests.evaluation.simulators import Alternate, Metered, Noise
+from tests.evaluation.simulators import Alternate, Gamble, Metered, Noise
 from tests.probes import Cue
 
 TURNCOAT = {"env": "tests.evaluation.simulators:Turncoat", "envs_per_worker": 4, "learning_rate": 0.02}
 COLLAPSE = TURNCOAT | {"env_kwargs": {"turn": 1000}, "stop": {"steps": 12_000}, "entropy_weight": 0.1}
+
+
+NO_ROOM = {"every_steps": 10**9}
 
 
 def score(run, **options):
@@ -51,6 +54,27 @@ def test_no_resume_loses_the_good_policy(train, change):
     assert score(run, latest=True) == 0
 
 
+def test_a_collapse_to_a_steady_return_does_not_pass_for_perfect_after_a_restart(train, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(judge.Judge, "conclude", lambda *given: (step for step in ()))  # As a signal would leave it.
+        run = train(**COLLAPSE | {"entropy_weight": 0, "env_kwargs": {"turn": 500, "steady": True}}, evaluation=NO_ROOM)
+    assert run.summary["return_mean"] == 0 and run.summary["final_evaluation"] == "due"
+    assert score(run, **{"env_kwargs.turn": 10**9}) == 5
+
+
+def test_a_resume_without_evaluation_gives_its_latest_weights(train):
+    run = train(**TURNCOAT, stop={"steps": 10})
+    rl_cluster.resume(run, progress=False, **{"stop.steps": 500, "evaluation.seconds": 0})
+    with pytest.warns(UserWarning, match="without evaluation"):
+        assert rl_cluster.evaluate(run)["steps"] == run.summary["steps"] and run.summary["best"] is None
+
+
+def test_a_rare_penalty_that_a_short_round_would_miss_still_counts(train):
+    run = train(env=Gamble, stop={"steps": 100_000})
+    assert rl_cluster.load_policy(run).act([0.5]) == 0 and run.summary["best"]["score"] == 10
+    assert "rare returns" in run.summary["best"]["caveat"]
+
+
 def test_a_stored_best_that_evaluation_never_chose_is_not_given_unasked(tmp_path):
     stored = Path(__file__).parents[1] / "stored/format-1"
     by_training, by_evaluation = (shutil.copytree(stored / name, tmp_path / name) for name in ("a3c", "evaluated"))
@@ -59,6 +83,9 @@ def test_a_stored_best_that_evaluation_never_chose_is_not_given_unasked(tmp_path
     with pytest.warns(UserWarning, match="so this is its latest"):
         rl_cluster.load_policy(by_training)
     assert (rl_cluster.evaluate(by_evaluation)["steps"], rl_cluster.evaluate(by_evaluation)["notices"]) == (3508, [])
+    steps = rl_cluster.evaluate(by_training, best=True)["steps"]
+    rl_cluster.resume(by_training, progress=False, workers=0, **{"stop.steps": 9000})
+    assert steps in serials(by_training, "kept")
 
 
 def test_the_reported_score_is_not_the_luck_that_chose_the_policy(train):
@@ -128,7 +155,7 @@ def test_a_run_in_one_process_repeats_with_its_evaluations_and_learns_as_it_woul
 def test_a_slow_simulators_score_says_what_it_rests_on(train):
     slow = {"env": "tests.cluster.faulty:Faulty", "env_kwargs": {"step_seconds": 0.01}, "envs_per_worker": 1}
     best = train(**slow, stop={"steps": 60}, evaluation={"seconds": 3}).summary["best"]
-    assert best["episodes"] < 20 and f"rests on {best['episodes']} episodes, not 20" in best["caveat"]
+    assert best["episodes"] < 20 and f"rests on {best['episodes']} of the 20 episodes" in best["caveat"]
 
 
 def test_a_final_evaluation_that_stop_seconds_cuts_short_loses_no_policy(train, monkeypatch):
@@ -151,7 +178,7 @@ def test_after_a_signal_the_next_command_does_the_final_evaluation(tmp_path):
         assert ended(process).returncode == 130
     assert (run.summary["final_evaluation"], run.summary["best"]) == ("due", None)
     result = command("evaluate", "run", "--json", cwd=tmp_path)
-    assert (json.loads(result.stdout)["mean_return"], result.stderr) == (5, "")
+    assert json.loads(result.stdout)["mean_return"] == 5 and "doing the final evaluation" in result.stderr
     summary = run.summary
     assert (summary["status"], summary["final_evaluation"], summary["best"]["score"]) == ("interrupted", "done", 5)
     assert not serials(run.path, "contender")

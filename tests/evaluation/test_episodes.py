@@ -7,7 +7,7 @@ from scipy.special import stdtrit
 
 import rl_cluster
 from rl_cluster import JobError
-from rl_cluster.evaluation.evaluator import period
+from rl_cluster.evaluation.habits import period
 from rl_cluster.evaluation.readings import student_quantile
 
 HERE = "tests.evaluation.simulators"
@@ -35,6 +35,22 @@ def test_a_simulator_that_ignores_its_seed_plays_each_of_its_scenarios(train):
         assert result["interval"] == pytest.approx([6.73, 12.27], abs=0.01)
 
 
+@pytest.mark.parametrize("pages", [365, 82])
+def test_a_round_is_spread_over_a_long_list_of_scenarios_and_is_the_same_for_every_policy(train, pages):
+    run = train(**LEDGER, env_kwargs={"pages": pages})
+    whole = rl_cluster.evaluate(run, pages)
+    assert (whole["score"], whole["episodes"]) == ((pages - 1) / 2, pages)
+    assert rl_cluster.evaluate(run)["episodes"] == 20 and run.summary["best"]["actions"] == "greedy"
+    low, high = run.summary["best"]["interval"]
+    assert low < whole["score"] < high or pages == 82  # The stride divides that list, which is then taken in order.
+
+
+def test_a_scenario_that_fails_is_not_left_out_of_the_score(train):
+    summary = train(**LEDGER, evaluation={"options": [{"page": 1}, {"page": 2}, {"pgae": 3}, {"page": 4}]}).summary
+    assert (summary["best"], summary["final_evaluation"]) == (None, "failed")
+    assert "KeyError" in summary["incidents"][0]["message"]
+
+
 def test_copies_that_would_all_draw_the_same_numbers_give_different_episodes(train):
     result = rl_cluster.evaluate(train(**LEDGER | {"env": f"{HERE}:PrivateLuck"}), 100)
     assert result["episodes"] == 100 and result["std_return"] == pytest.approx(1, abs=0.25)
@@ -51,6 +67,7 @@ def test_each_scenario_is_played_once(train):
     run = train(**LEDGER, evaluation={"options": [{"page": 4}, {"page": 9}, {"page": 50}], "every_steps": 50})
     for result in (run.summary["best"], rl_cluster.evaluate(run)):
         assert (result["score"], result["episodes"]) == (21, 3)
+    assert rl_cluster.evaluate(run, 30)["episodes"] == 3
     assert rl_cluster.evaluate(run, **{"evaluation.options": [{"page": 1}]})["score"] == 1
 
 

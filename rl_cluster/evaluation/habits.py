@@ -1,0 +1,92 @@
+"""How an environment chooses its episodes, which decides how a round of different ones can be had from it."""
+
+import copy
+import itertools
+import operator
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_cluster.agent.distribution import Distribution
+from rl_cluster.envs.batch import EnvBatch
+from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
+
+# Copies side by side save a little on each step, which cannot repay a start that takes longer than this.
+QUICK_START_SECONDS = 0.03
+QUICK_RESET_SECONDS = 5e-4
+PROBE_STEPS, SLOW_PROBE_STEPS, SLOW_STEP_SECONDS = 50, 3, 0.005
+# Neighbours in a list of recorded days are alike, so a round takes days this far apart. It is a prime, so a round
+# as long as the list still has each day once.
+STRIDE = 41
+
+
+class Habits(NamedTuple):
+    seeded: bool  # A seed gives the same episode again, and another seed a different one.
+    copies: int  # How many may play side by side.
+    stride: int = 0  # If each new copy goes through the same list of episodes: how far apart to take them.
+
+
+def find_habits(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> Habits:
+    """Copies that do not follow their seeds might all play the same episode, so one has to play them in turn."""
+    task, batch = plan.task, new_copy()
+    steps = SLOW_PROBE_STEPS if task.step_seconds > SLOW_STEP_SECONDS else PROBE_STEPS
+    first = list(_trace(batch, 1, steps, scenario))
+
+    def repeats(seed: int) -> bool:
+        return all(itertools.starmap(operator.eq, itertools.zip_longest(first, _trace(batch, seed, steps, scenario))))
+
+    replays = repeats(1)
+    seeded = replays and not all(map(repeats, (2, 3, 4)))
+    if task.start_seconds > SLOW_START_SECONDS:
+        return Habits(seeded, 1)
+    # A new copy has all its episodes before it, and its start is timed without the imports.
+    for _ in range(2):
+        began = perf_counter()
+        batch = new_copy()
+        if (seconds := perf_counter() - began) < QUICK_START_SECONDS or seconds > 3 * QUICK_START_SECONDS:
+            break
+    if seconds >= QUICK_START_SECONDS or (replays and not seeded):
+        return Habits(seeded, 1)
+    if seeded:
+        return Habits(True, plan.most_envs)
+    if scenario is not None or not repeats(1):  # Its copies differ by themselves.
+        return Habits(False, 1)
+    return Habits(False, 1, STRIDE if min(_reset_seconds(batch) for _ in range(3)) < QUICK_RESET_SECONDS else 0)
+
+
+def _reset_seconds(batch: EnvBatch) -> float:
+    began = perf_counter()
+    batch.begin_episodes([None], [None])
+    return perf_counter() - began
+
+
+def _trace(batch: EnvBatch, seed: int, steps: int, scenario: Any) -> Iterator[Hashable]:
+    """What the start of an episode shows and pays, under the same random actions each time."""
+    features, rng = batch.begin_episodes([seed], [copy.deepcopy(scenario)]), np.random.default_rng(0)
+    yield digest(features, 0)
+    outputs, log_std = np.zeros((1, batch.actions.outputs), np.float32), np.zeros(batch.actions.numbers, np.float32)
+    for _ in range(steps):
+        at_random = Distribution(batch.actions, outputs, log_std, features.get(MASK)).sample(rng)
+        step = batch.step(at_random, np.ones(1, bool))
+        features = step.features
+        yield digest(features, 0), step.rewards.item()
+        if step.infos:
+            return
+
+
+def digest(features: Features, row: int) -> int:
+    return zlib.crc32(b"".join(value[row].tobytes() for value in features.values()))
+
+
+def period(traces: list[Hashable]) -> int:
+    """After how many episodes the same ones come round again, or all of them if they do not."""
+    for length in range(1, len(traces)):
+        repeats = traces[length] == traces[0] and all(map(operator.eq, traces, itertools.islice(traces, length, None)))
+        # A short overlap could be chance, unless no episode had come twice before it.
+        if repeats and (2 * length <= len(traces) or len(set(traces[:length])) == length):
+            return length
+    return len(traces)
