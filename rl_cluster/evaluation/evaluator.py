@@ -1,5 +1,6 @@
 """The evaluator: it plays whole episodes with frozen weights, and decides nothing."""
 
+import contextlib
 import copy
 import math
 import zlib
@@ -15,7 +16,7 @@ from rl_cluster.clock import awake_time
 from rl_cluster.envs.batch import EnvBatch, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.envs.task import open_batch
-from rl_cluster.evaluation.habits import STRIDE, Habits, digest, find_habits, period
+from rl_cluster.evaluation.habits import Habits, digest, find_habits, period
 from rl_cluster.evaluation.readings import Cost, Reading, Request
 from rl_cluster.training.plan import Plan, exploration
 from rl_cluster.variables import expanded
@@ -102,11 +103,13 @@ class Evaluator:
             return play(Habits(True, plan.most_envs))
         if on_training_env not in self._habits:
             self._habits[on_training_env] = find_habits(plan, lambda: batch_of(1, new=True), scenarios and scenarios[0])
-        reading = play(habits := self._habits[on_training_env])
-        if habits.stride > 1 and len(reading.episodes) < reading.played:  # The list is short, or the stride divides it.
-            self._habits[on_training_env] = habits._replace(stride=1)
-            return play(self._habits[on_training_env])
-        return reading
+        if (habits := self._habits[on_training_env]).stride > 1:
+            with contextlib.suppress(LookupError, StopIteration):  # The list may have an end.
+                # Episodes come round again if the list is short, or if the stride divides it.
+                if len((reading := play(habits)).episodes) == reading.played:
+                    return reading
+            self._habits[on_training_env] = habits = habits._replace(stride=1)
+        return play(habits)
 
     def _discard(self) -> None:
         """After an error the environments are in no known state, and the error matters more than a failed close."""
@@ -168,7 +171,7 @@ class _Player:
             count = min(left, collector.batch.size)
             # An environment that does not follow seeds may start its scenarios again at each one, so it gets only one.
             seeds: list[Any] = collector.draw_seeds()[:count] if habits.seeded or scenarios or not episodes else [None]
-            if skipped := habits.stride and (habits.stride - 1 if episodes else request.seed % STRIDE):
+            if skipped := habits.stride and (habits.stride - 1 if episodes else request.seed % habits.stride):
                 self._skip(skipped, seeds[0])
                 seeds = [None]
             options = [_scenario(scenarios, len(episodes) + row, request.episodes) for row in range(count)]

@@ -9,6 +9,7 @@ import rl_cluster
 from rl_cluster import JobError
 from rl_cluster.evaluation.habits import period
 from rl_cluster.evaluation.readings import student_quantile
+from tests.evaluation.simulators import Ledger
 
 HERE = "tests.evaluation.simulators"
 LEDGER = {"env": f"{HERE}:Ledger", "stop": {"steps": 100}}
@@ -43,6 +44,15 @@ def test_a_round_is_spread_over_a_long_list_of_scenarios_and_is_the_same_for_eve
     assert rl_cluster.evaluate(run)["episodes"] == 20 and run.summary["best"]["actions"] == "greedy"
     low, high = run.summary["best"]["interval"]
     assert low < whole["score"] < high or pages == 82  # The stride divides that list, which is then taken in order.
+
+
+def test_a_list_with_an_end_is_played_from_its_start(train):
+    class Short(Ledger):
+        def reset(self, *, seed=None, options=None):
+            self.page = range(8)[self.page + 1]
+            return 0, {}
+
+    assert train(**LEDGER, evaluation={"env": Short, "episodes": 8}).summary["best"]["score"] == 3.5
 
 
 def test_a_scenario_that_fails_is_not_left_out_of_the_score(train):
