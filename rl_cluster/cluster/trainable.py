@@ -213,7 +213,6 @@ class Trainable(tune.Trainable):
 
 def _scores(driver: Driver, by_last_weights: bool) -> dict[str, Any]:
     """The score is None if no episode has ended, in training or in evaluation, or if the evaluation failed."""
-    assert driver.judge
     best, job = driver.summary["best"], driver.job
     if driver.summary["final_evaluation"] != "done" or not (
         driver.summary["episodes"] or job.continuing or best["episodes"] > best["cut_short"]

@@ -50,7 +50,8 @@ class Driver:
         self.history = {"worker_restarts": 0, "server_restarts": 0, "incidents": []} | record.get("history", {})
         self.summary: dict[str, Any] = {}
         self.interrupted = False
-        self.judge: Judge | None = None
+        start = dataclasses.replace(self._snapshot, record=self._next_generation())
+        self.judge = Judge(path, self.plan, self.evaluation, start)
         self._status: Status | None = None
         self._stop_reason: str | None = None  # Set once training has ended.
         self._latest: dict[str, Any] = {}
@@ -63,8 +64,6 @@ class Driver:
 
     def start(self) -> None:
         write_job(self.path, self.job)
-        start = dataclasses.replace(self._snapshot, record=self._next_generation())
-        self.judge = Judge(self.path, self.plan, self.evaluation, start)
         self._begin_generation()
 
     def _next_generation(self) -> dict[str, Any]:
@@ -81,7 +80,6 @@ class Driver:
 
     def step(self) -> Status | None:
         """Lets training go on for a moment, and records it. None: the server was lost."""
-        assert self.judge
         try:
             self._status = status = self.team.advance(
                 VERDICT_POLL_SECONDS if self.judge.is_confirming else POLL_SECONDS
@@ -101,7 +99,6 @@ class Driver:
         return status
 
     def _let_judge_work(self, status: Status) -> None:
-        assert self.judge
         with self._evaluating():
             if self.judge.work():
                 self.team.reject_claim()
@@ -142,7 +139,7 @@ class Driver:
         elif self.job.workers and now >= self._copy_due:
             self._snapshot = self.team.snapshot()
             self._copy_due = now + max(COPY_SECONDS, (awake_time() - now) / COPY_SHARE)
-        if self.judge and now - self._summarised_at >= SUMMARY_SECONDS:
+        if now - self._summarised_at >= SUMMARY_SECONDS:
             self.judge.save_best()  # The summary may name only a policy that is stored.
             self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
 
@@ -156,7 +153,6 @@ class Driver:
         self._begin_generation()
 
     def _record(self, status: Status) -> None:
-        assert self.judge
         if status.reports and not self.interrupted and not status.failure:
             self._mind_info(status.reports[-1])
         self._note_incidents(status)
@@ -170,7 +166,6 @@ class Driver:
         self._latest = status.reports[-1] if status.reports else self._latest
 
     def _note_incidents(self, status: Status) -> None:
-        assert self.judge
         for source in (self.team.incidents, status.incidents, self.judge.incidents):
             for incident in source:
                 if (counter := f"{incident['kind']}s") in self.history:
@@ -192,7 +187,6 @@ class Driver:
         self._save(self._snapshot if self._stop_reason else self.team.snapshot())
 
     def _save(self, snapshot: Snapshot) -> None:
-        assert self.judge
         self.judge.save()
         record = snapshot.record | {"exploration": exploration(self.job), "history": self.history}
         if self.judge.confirmation:
@@ -210,7 +204,6 @@ class Driver:
 
     def _end_training(self, reason: str) -> Status | None:
         """Stops the team, and saves. None: the server was lost, so its last copy was saved."""
-        assert self.judge
         self._stop_reason, self._status = reason, None
         if self.interrupted and self.job.workers:
             # If the signal has ended Ray too, the next call to it can end this process without a word.
@@ -232,7 +225,6 @@ class Driver:
         """Ends training and does the final evaluation. It yields what there is to show, several times a second."""
         if not (status := self._end_training(reason)):
             return
-        assert self.judge
         yield status
         self.team.close()  # The simulator may allow no more copies than training had.
         self._write_summary("running", self._snapshot.record | {"workers": 0})
@@ -250,7 +242,6 @@ class Driver:
 
     def _refuse_a_run_of_crashes(self) -> None:
         """The budget can run out before a worker has failed often enough to end the run."""
-        assert self.judge
         crashes = [item["message"] for item in self.history["incidents"] if item["kind"] == "worker_restart"]
         if (
             crashes
@@ -261,7 +252,6 @@ class Driver:
             raise RunFailed(f"no episode has ended, in training or in evaluation, without a failure such as: {cause}")
 
     def _verdicts(self, reason: str) -> Steps[None]:
-        assert self.judge
         known = self.judge.confirmation
         yield from self.judge.catch_up(out_of_time=reason == "seconds")
         if self.judge.confirmation is not known:  # The target was met just as the budget ran out.
@@ -274,27 +264,23 @@ class Driver:
 
     def finish(self, failure: BaseException | str | None = None) -> None:
         """Writes the outcome. A run that has not been concluded is saved as interrupted, or as failed."""
-        whole = self._stop_reason and self._status and not self.interrupted
+        concluded = self._stop_reason and self._status and not self.interrupted
         try:
-            if (
-                self.judge
-                and not self._stop_reason
-                and (status := self._end_training("failure" if failure else "signal"))
-            ):
+            if not self._stop_reason and (status := self._end_training("failure" if failure else "signal")):
                 self._show(status)
-            if self.judge:
-                self.judge.save()
-                self._metrics.append([report | self.judge.last_weights for report in self._last_report])
+            self.judge.save()
+            self._metrics.append([report | self.judge.last_weights for report in self._last_report])
         except Exception as error:
             failure = failure or error
             raise
         finally:
-            reason = self.judge.confirmation.key if self.judge and self.judge.confirmation else self._stop_reason
-            outcome, reason = (
-                ("failed", "failure") if failure else ("finished", reason) if whole else ("interrupted", "signal")
-            )
+            if failure or not concluded:
+                outcome, reason = ("failed", "failure") if failure else ("interrupted", "signal")
+            else:
+                met = self.judge.confirmation
+                outcome, reason = "finished", met.key if met else str(self._stop_reason)
             details = {"stop_reason": reason, "error": failure and str(failure), "workers": 0}
-            with contextlib.closing(self.team), contextlib.closing(self.judge or self.evaluation):
+            with contextlib.closing(self.team), contextlib.closing(self.judge):
                 self._write_summary(outcome, self._snapshot.record | details)
 
     def _write_summary(self, status: str, record: dict[str, Any]) -> None:
@@ -303,8 +289,8 @@ class Driver:
             "status": status,
             **{key: value for key, value in record.items() if key in counted},
             **{key: record.get(key) for key in ("workers", "stop_reason", "error")},
-            "best": self.judge and self.judge.best,
-            "final_evaluation": self.judge.outcome if self.judge else "due",
+            "best": self.judge.best,
+            "final_evaluation": self.judge.outcome,
             **self.history,
             "envs_per_worker": self.plan.envs_per_worker,
             "backend": self.plan.task.backend,

@@ -57,9 +57,10 @@ class Judge:
         self._saved_best = self._inherited_best = self._stored_best()
         self._saved_contenders = dict(self._stored_contenders())
         unjudged = list(self._saved_contenders)
-        self._inherited = [self._saved_best.entry.contender] if self._saved_best else []
         if start.record.get("steps") and self.job.evaluates and not self._has_considered(start):
             unjudged = _distinct([*unjudged, _contender(start)])
+        # A short periodic evaluation may misjudge these, so they enter the final one whatever it says.
+        self._inherited = [*unjudged, *([self._saved_best.entry.contender] if self._saved_best else [])]
         if (met := start.record.get("confirmed")) and met.get("steps") in serials(path, "kept"):
             with contextlib.suppress(JobError):
                 earner = _contender(load_checkpoint(path, "kept", met["steps"]).snapshot)
@@ -89,8 +90,6 @@ class Judge:
         if current:
             self._final_for = record["final_for"]
         else:
-            # Another may do better under the new conditions, but this one is still the best under the old.
-            self._keep(record["steps"], snapshot)
             description = description | {"caveat": STALE}
         return Best(Entry(_contender(snapshot), record.get("actions") != "sampled"), description, current)
 
@@ -193,7 +192,7 @@ class Judge:
         holder = periodic.best and periodic.best.entry
         # A contender that is also the last weights keeps its readings, and plays only once.
         known = [*([holder.contender] if holder else []), *([met.entry.contender] if met else []), *self._contenders()]
-        known = _distinct([*known, _contender(last)])
+        known = _distinct([*known, *self._inherited, _contender(last)])
 
         def one(contender: Contender) -> Contender:
             return next(each for each in known if each.same_policy(contender))
@@ -201,8 +200,7 @@ class Judge:
         met = met and met._replace(entry=met.entry._replace(contender=one(met.entry.contender)))
         rivals = [met.entry] if met else []
         for contender in [*self._contenders(), *self._inherited]:
-            if any(contender.same_policy(each) for each in known):
-                rivals += self.referee.entries(one(contender))
+            rivals += self.referee.entries(one(contender))
         try:
             periodic.best = yield from final.run(one(_contender(last)), holder, rivals, met)
             if report_last and final.last_entry and final.last_entry != periodic.best.entry:
@@ -246,11 +244,12 @@ class Judge:
         if (best := self.periodic.best) and best is not self._saved_best:
             record = {"best": best.description, "best_by": "evaluation", "actions": best.description["actions"]}
             record |= {"conditions": self._conditions, "final_for": self._final_for if self.outcome == "done" else None}
-            if (old := self._inherited_best) and not old.entry.contender.same_policy(best.entry.contender):
-                # It lost on fresh episodes, but a simulator can change in ways that no job shows.
-                if old.description["score"] > best.description["score"]:
+            if old := self._inherited_best:
+                # It is still the best under its own conditions, and a simulator can change in ways that no job shows.
+                displaced = not old.entry.contender.same_policy(best.entry.contender)
+                if not old.current or (displaced and old.description["score"] > best.description["score"]):
                     self._keep(old.entry.contender.steps, old.entry.contender.snapshot)
-                self._inherited_best = None
+                    self._inherited_best = None
             self._write("best", best.entry.contender.snapshot, record)
             self._saved_best = best
 
