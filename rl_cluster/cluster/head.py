@@ -1,5 +1,6 @@
 """A one-machine cluster with the Jobs API: on loopback only, and behind a token."""
 
+import functools
 import os
 import signal
 import socket
@@ -17,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> None:
-    """Runs until SIGINT or SIGTERM. `announce` gets the Jobs API's URL and Ray's own address."""
+    """Runs until a signal ends it. `announce` gets the Jobs API's URL and Ray's own address."""
     try:
         socket.create_server((LOOPBACK, port)).close()
     except OSError as error:
@@ -77,7 +78,10 @@ def _start_node(port: int, cpus: int, scratch: str) -> Any:
         dashboard_agent_listen_port=0,
         no_monitor=True,
     )
-    with mock.patch.object(services, "start_ray_process", start_jobs_api_only):
+    # Out of our process group, so that a signal to the group leaves a cluster for the jobs to save from.
+    # The kernel still ends these processes if this one is killed.
+    apart = functools.partial(services.ConsolePopen, start_new_session=True)
+    with mock.patch.multiple(services, start_ray_process=start_jobs_api_only, ConsolePopen=apart):
         node = Node(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
     utils.write_ray_address(node.gcs_address, scratch)  # How a job tells this cluster from others here.
     return node
