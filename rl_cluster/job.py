@@ -36,6 +36,7 @@ WorkerCount = Annotated[Integer, Field(ge=0, le=4096)]
 Auto = Literal["auto"]
 # `module:Name` or `file.py:Name`; from Python, the object itself.
 Reference = Annotated[str, Field(min_length=1)] | Callable[..., Any]
+ENVIRONMENT_KEYS = ("env", "env_kwargs", "wrappers")
 
 
 def suggestion(word: str, choices: list[str]) -> str:
@@ -343,6 +344,10 @@ class Job(Section):
     def variables(self) -> dict[str, str]:
         """The variables that training reads, each with a key that names it."""
         return variables_in(self.settings() | dict.fromkeys(("workdir", "init_from", "pip", "include")))
+
+    def environments(self) -> dict[str, Any]:
+        """The keys that describe what it trains on and what it is tested on."""
+        return {key: _spelt_out(getattr(self, key)) for key in (*ENVIRONMENT_KEYS, "evaluation")}
 
     def require_variables(self) -> None:
         """Refuses now what would otherwise fail only when it is first used."""

@@ -19,6 +19,9 @@ _SECRET_NAME = re.compile(
     r"(^|_)(secret|password)_|(token|secrets?|passw(or)?ds?|passphrase|credentials?|authorization)$"
     r"|(^|_)(pwd|auth|sig|signature|cookie)$|(api|access|account|auth|private|licen[cs]e)_?keys?$"
 )
+# These are too vague to hide a literal value for, but a variable under such a name is most likely a credential.
+_CREDENTIAL_VARIABLE = re.compile(r"(^|_)(keys?|key_id|licen[cs]e|pass|pw)$", re.IGNORECASE)
+_CREDENTIAL_KEY = re.compile(r"\.(key|licen[cs]e)(\.|$)", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@|://([^/:@\s]{16,})@")
 _URL_PARAMETER = re.compile(r"[?&;]([\w-]+)=([^&;\s]+)")
 _ONLY_NAMES_VARIABLES = re.compile(r"([A-Z][a-z]+ )?(\$\{\w+\}[^\w$]?)+")  # Such as `Bearer ${TOKEN}`.
@@ -103,6 +106,11 @@ def _url_secrets(text: str) -> list[str]:
     found = [password or token for password, token in _URL_PASSWORD.findall(text)]
     found += [value for name, value in _URL_PARAMETER.findall(text) if name == "key" or _is_secret_name(name)]
     return [secret for secret in found if not _ONLY_NAMES_VARIABLES.fullmatch(secret)]
+
+
+def is_credential(name: str, key: str) -> bool:
+    """Whether a variable, or the dotted key that uses it, is named like a secret."""
+    return _is_secret_name(f"{key}.{name}") or bool(_CREDENTIAL_VARIABLE.search(name) or _CREDENTIAL_KEY.search(key))
 
 
 def _is_secret_name(key: Any) -> bool:

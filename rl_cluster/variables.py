@@ -1,16 +1,18 @@
 """`${NAME}` in a job's text. A job always holds it as it was written, and it is expanded where it is used."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
 from typing import Any
 
 from rl_cluster.errors import JobError
-from rl_cluster.secrecy import redacted, remember, remember_literals, shown
+from rl_cluster.secrecy import is_credential, redacted, remember, remember_literals, shown
 
 __all__ = ["as_first_written", "escaped", "expanded", "redacted", "shown", "substituted", "value_of", "variables_in"]
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+DIGEST_ROUNDS = 20_000  # They make guessing a value slow, and take a few milliseconds.
 # One more dollar sign before it makes it text. The look-behind keeps a long row of them from taking quadratic time.
 _VARIABLE = re.compile(rf"(?<!\$)(\$*)\$\{{({NAME})\}}")
 
@@ -60,6 +62,32 @@ def variables_in(value: Any) -> dict[str, str]:
     found: dict[str, str] = {}
     substituted(value, found.setdefault)
     return found
+
+
+def value_digests(value: Any, earlier: dict[str, str]) -> dict[str, str]:
+    """`SALT:DIGEST` for each variable that `value` uses and that is set. It keeps its `earlier` salt.
+
+    Secrets are left out, so that nobody can test guesses at one, and so that a new key changes nothing.
+    """
+    uses: dict[str, list[str]] = {}
+
+    def note(name: str, key: str) -> str:
+        uses.setdefault(name, []).append(key)
+        return ""
+
+    substituted(value, note)
+    digests = {}
+    for name, keys in sorted(uses.items()):
+        if name in os.environ and not any(is_credential(name, key) for key in keys):
+            salt = earlier.get(name, "").partition(":")[0] or os.urandom(8).hex()
+            text = os.fsencode(shown(os.environ[name]))  # Without the password of a URL.
+            digests[name] = f"{salt}:{hashlib.pbkdf2_hmac('sha256', text, salt.encode(), DIGEST_ROUNDS, 8).hex()}"
+    return digests
+
+
+def changed_variables(value: Any, earlier: dict[str, str]) -> list[str]:
+    """Those that `value` uses, and that have another value than when the `earlier` digests were made."""
+    return [name for name, digest in value_digests(value, earlier).items() if earlier.get(name, digest) != digest]
 
 
 def escaped(value: Any) -> Any:

@@ -43,7 +43,7 @@ def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path
 def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
     """Refuses what the head would, since there a refusal would mark the run as failed."""
     from rl_cluster.runs.preparation import stored_job
-    from rl_cluster.sweeps.folder import INDEX, is_sweep
+    from rl_cluster.sweeps.folder import INDEX, is_sweep, refuse_changed_variables
 
     files, new_limits = source.files(), any(key.partition(".")[0] == "stop" for key in overrides)
     if JOB not in files:
@@ -56,7 +56,9 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
                 (folder / file).write_bytes(source.read(file))
         try:
             if is_sweep(folder):
-                return _whole_job(read_settings(folder / JOB), overrides, folder)[0]
+                job, design = _whole_job(read_settings(folder / JOB), overrides, folder)
+                refuse_changed_variables(design, folder, job.env_vars)  # The others have the head's values.
+                return job
             job = stored_job(folder, overrides)
         except JobError as error:
             raise JobError(str(error).replace(f"{scratch}/", "")) from None

@@ -10,7 +10,7 @@ from rl_cluster.agent.network import Network
 from rl_cluster.envs.loading import entry_point, find_spec, registered, resolve, users_code, working_in
 from rl_cluster.envs.task import Task, check_task
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job, NetworkSettings
+from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
 from rl_cluster.maths.moments import without
 from rl_cluster.presets import PRESETS, ignored_keys
@@ -20,7 +20,7 @@ from rl_cluster.runs.policies import with_trunk
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan, check_method_fits, env_indices
 from rl_cluster.training.progress import Progress
-from rl_cluster.variables import expanded
+from rl_cluster.variables import changed_variables, expanded, value_digests, variables_in
 
 # The stored weights, optimiser and statistics mean something only under these.
 FIXED_KEYS = (
@@ -55,7 +55,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     check_method_fits(job, network)
     plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
     if not job.init_from:
-        return Prepared(plan, Snapshot(network.initial_weights(job.network.log_std), {}), [])
+        return Prepared(*_with_digests(plan, Snapshot(network.initial_weights(job.network.log_std), {})), [])
     source = load_checkpoint(Path(job.init_from))
     _check_same_network(source.architecture, plan)
     stale = {"rewards", "advantages"} | (set() if job.normalize_returns else {"returns"})
@@ -66,7 +66,21 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     weights = network.weights.copy()
     if job.network.log_std != NetworkSettings().log_std:
         weights[network.spreads] = job.network.log_std
-    return Prepared(plan, Snapshot(weights, statistics), source.skipped)
+    return Prepared(*_with_digests(plan, Snapshot(weights, statistics)), source.skipped)
+
+
+def _stored_digests(snapshot: Snapshot) -> dict[str, str]:
+    return snapshot.record.get("history", {}).get("variable_digests", {})
+
+
+def _with_digests(plan: Plan, snapshot: Snapshot) -> tuple[Plan, Snapshot]:
+    """Notes what the environments' variables hold now, since the job's text does not tell."""
+    if not (digests := value_digests(plan.job.environments(), _stored_digests(snapshot))):
+        return plan, snapshot
+    tested = variables_in(plan.job.for_evaluation().environments())
+    plan = dataclasses.replace(plan, tested_values="".join(digests[name] for name in digests if name in tested))
+    history = snapshot.record.get("history", {}) | {"variable_digests": digests}
+    return plan, dataclasses.replace(snapshot, record=snapshot.record | {"history": history})
 
 
 def _checked_test(job: Job, architecture: Architecture, first_env_index: int) -> tuple[Job, Task] | None:
@@ -163,7 +177,7 @@ def reopen(path: Path, job: Job, first_env_index: int = 0) -> tuple[Plan, Checkp
     plan = stored_plan(job, checkpoint, first_env_index)
     with working_in(job.workdir):
         plan = dataclasses.replace(plan, test=_checked_test(job, plan.architecture, first_env_index))
-    return plan, checkpoint._replace(architecture=plan.architecture)
+    return _with_digests(plan, checkpoint.snapshot)[0], checkpoint._replace(architecture=plan.architecture)
 
 
 def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options: dict[str, Any] | None = None) -> Plan:
@@ -206,12 +220,15 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
     after = plain(job)
     before = read_settings(path / JOB) if (path / JOB).is_file() else after
-    if all(_same(before.get(key, after[key]), after[key]) for key in ("env", "env_kwargs", "wrappers")):
-        return Prepared(plan, checkpoint.snapshot, notices)
+    changed = changed_variables({key: after[key] for key in ENVIRONMENT_KEYS}, _stored_digests(checkpoint.snapshot))
+    plan, snapshot = _with_digests(plan, checkpoint.snapshot)
+    if not changed and all(_same(before.get(key, after[key]), after[key]) for key in ENVIRONMENT_KEYS):
+        return Prepared(plan, snapshot, notices)
+    notices += [f"{name} has another value than before" for name in changed]
     notices.append(
         "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
     )
-    return Prepared(plan, _without_scores(checkpoint.snapshot), notices)
+    return Prepared(plan, _without_scores(snapshot), notices)
 
 
 def _without_scores(snapshot: Snapshot) -> Snapshot:

@@ -16,7 +16,7 @@ from rl_cluster.sweeps.defaults import Defaults, differences
 from rl_cluster.sweeps.design import Design, Values, checked_tune
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 from rl_cluster.sweeps.identity import ADJUSTABLE, goal_of
-from rl_cluster.variables import escaped
+from rl_cluster.variables import changed_variables, escaped, value_digests
 
 FORMAT = 1
 INDEX, SCORES = "sweep.json", "scores.json"
@@ -96,6 +96,19 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
     return design
 
 
+def _stored_digests(path: Path) -> dict[str, str]:
+    return read_json(path / INDEX).get("variable_digests", {})
+
+
+def refuse_changed_variables(design: Design, path: Path, only: list[str] | None = None) -> None:
+    earlier = {name: digest for name, digest in _stored_digests(path).items() if only is None or name in only}
+    for name in changed_variables([job.environments() for job in design.jobs], earlier):
+        raise JobError(
+            f"{name} has another value than when the sweep in {path} began, so its trials would not compare "
+            "fairly; set it as it was, or use another folder"
+        )
+
+
 def _unfair_change(stored: dict[str, Any], design: Design, reviewed: bool) -> str | None:
     """A scheduler's earlier comparisons stand, so later ones must be made in the same way."""
     was, now = checked_tune(stored["tune"], design.defaults), design.tune
@@ -138,6 +151,9 @@ class Sweep:
         self.design, self._index = design, read_index(path)[0] if path else []
         if path:
             self.path = path
+            refuse_changed_variables(design, path)
+        earlier = _stored_digests(path) if path else {}
+        self._digests = earlier | value_digests([job.environments() for job in design.jobs], earlier)
         self._points = {point.identity: point for point in design.points}
         self._jobs: dict[Configuration, Job] = {}
         self._outcomes: dict[str, dict[str, Outcome]] = {}
@@ -220,6 +236,7 @@ class Sweep:
 
     def save_index(self) -> None:
         index = {"format": FORMAT, "configurations": list(map(vars, self._index))}
+        index |= {"variable_digests": self._digests} if self._digests else {}
         content = as_json(index | {"defaults": self.design.defaults.table})
         write_atomically(self.path / INDEX, content, mode_of_copy(self.design.settings))  # It holds the drawn values.
 
