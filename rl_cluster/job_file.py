@@ -98,6 +98,17 @@ def _readers(status: os.stat_result, path: Path) -> str | None:
     return "group" if status.st_mode & stat.S_IRGRP and same_group else "owner"
 
 
+def readers_within(folder: Path, readers: str | None = None) -> str | None:
+    """Which of `readers` can reach what lies in `folder`. None stands for everyone."""
+    folder = folder.resolve()
+    for status in (step.stat() for step in (folder, *folder.parents) if os.path.exists(step)):
+        if not status.st_mode & stat.S_IXOTH:
+            if not (status.st_mode & stat.S_IXGRP and status.st_gid in (os.getegid(), *os.getgroups())):
+                return "owner"
+            readers = readers or "group"
+    return readers
+
+
 def mode_of_copy(settings: dict[str, Any]) -> int:
     """The permissions for a file that holds these settings."""
     return 0o600 if any(literal_secrets(settings)) else 0o600 | READ_BITS[settings.get("readers")]

@@ -29,6 +29,7 @@ _ONLY_NAMES_VARIABLES = re.compile(r"([A-Z][a-z]+ )?(\$\{\w+\}[^\w$]?)+")  # Suc
 _FILE_NAME = re.compile(r"[\w./~${}-]+\.(json|ya?ml|toml|txt|ini|pem|key|env)")  # As in `credentials: gcs.json`.
 
 _stand_ins: dict[str, str] = {}
+_literals: set[str] = set()
 
 
 def remember(secret: str, stand_in: str = MASK) -> None:
@@ -44,6 +45,8 @@ def remember(secret: str, stand_in: str = MASK) -> None:
 def remember_literals(settings: Any) -> None:
     for secret in literal_secrets(settings):
         remember(secret)
+        if len(secret) >= SHORTEST_SECRET:  # YAML has two ways of quoting it.
+            _literals.update({secret, json.dumps(secret, ensure_ascii=False)[1:-1], secret.replace("'", "''")})
 
 
 def redacted(text: str) -> str:
@@ -57,6 +60,11 @@ def redacted(text: str) -> str:
         for secret in found
     )
     return re.sub("|".join(patterns), lambda match: _stand_ins[match[0]], text)
+
+
+def spells_out_secret(content: bytes) -> bool:
+    """Whether it holds a secret that a job of this process has spelt out, even one that was then overridden."""
+    return any(secret.encode(errors="replace") in content for secret in _literals.copy())
 
 
 def redact_stream(stream: TextIO) -> None:

@@ -31,6 +31,10 @@ KEY_NAME = re.compile(
 )
 
 
+def runs_on_head() -> Path:
+    return Path.home() / ".rl_cluster" / "runs"
+
+
 def _texts(value: Any) -> Iterator[Any]:
     """The text and the callables in `value`."""
     if isinstance(value, dict | list | tuple):
@@ -72,8 +76,8 @@ def _openness(mode: int) -> int:
 
 def _least_openness(job: Job, workdir: Path) -> int:
     """How open a file must be, to be no more private than the job."""
-    if workdir.name == CODE and (workdir.parent / JOB).is_file():
-        return 0  # It has been sent before, and a fetch makes all of it private.
+    if workdir.name == CODE and ((workdir.parent / JOB).is_file() or workdir.parent.parent == runs_on_head().resolve()):
+        return 0  # It has been sent before, and sending or fetching may have made its files private.
     if job.readers:
         return _openness(READ_BITS[job.readers])
     # There may be no job file, and under some umasks all of a user's files are private.

@@ -5,8 +5,8 @@ import os
 import shutil
 import sys
 from contextlib import suppress
-from pathlib import Path
 
+from rl_cluster.cluster.contents import runs_on_head
 from rl_cluster.cluster.handover import collect_from_submitter
 from rl_cluster.cluster.shipping import PACKAGE, SHIPPED_CODE, SHIPPED_MODES
 from rl_cluster.cluster.submission import INIT_FROM
@@ -22,7 +22,7 @@ VALUES_KEY = "RL_CLUSTER_VALUES_KEY"  # The variable that says where the head ho
 
 def main(words: list[str]) -> None:
     shipped = PACKAGE.parent
-    runs = Path.home() / ".rl_cluster" / "runs"
+    runs = runs_on_head()
     runs.mkdir(parents=True, exist_ok=True)
     runs.parent.chmod(0o700)
     # The Jobs API returns no files, but the log API beside it follows links, behind the same token.

@@ -15,6 +15,7 @@ from rl_cluster.cluster.handover import listed_values
 from rl_cluster.job import Job
 from rl_cluster.job_file import mode_of_copy
 from rl_cluster.runs.files import FOLDER_MODES, restore_folders
+from rl_cluster.secrecy import spells_out_secret
 from rl_cluster.variables import substituted, variables_in
 
 PACKAGE = Path(__file__).parents[1]
@@ -43,7 +44,10 @@ def runtime_env(job: Job, with_code: bool = True, extras: Mapping[str, bytes] = 
         archive, mode = os.path.join(scratch, "job.zip"), stat.S_IFREG | mode_of_copy(job.settings())
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
             for name, path in sorted(files.items()):
-                zipped.write(path, name)
+                entry, content = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False), path.read_bytes()
+                if name.startswith(SHIPPED_CODE.name) and spells_out_secret(content):
+                    entry.external_attr &= ~(0o077 << 16)
+                zipped.writestr(entry, content)
             for name, content in extras.items():
                 entry = zipfile.ZipInfo(name)
                 entry.external_attr = mode << 16

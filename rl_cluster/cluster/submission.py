@@ -13,7 +13,7 @@ from rl_cluster.cluster.handover import listed_values
 from rl_cluster.cluster.shipping import SHIPPED_CODE
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, with_overrides
+from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, readers_within, with_overrides
 from rl_cluster.runs.folder import JOB, SUMMARY, read_summary
 from rl_cluster.runs.storage import Source
 from rl_cluster.runs.store import refuse_password
@@ -94,6 +94,8 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
         print("the environment needs the job's pip packages, so the cluster will check it", file=sys.stderr)
     # The keys go as the user gave them, so that the defaults are the head's.
     paths = {key: getattr(job, key) for key in PATH_KEYS if key in overrides}  # The head cannot resolve them.
+    if readers := readers_within(Path(job.workdir), job.readers):  # Nor can it see who may enter the job's folder.
+        overrides = overrides | {"readers": readers}
     files = {JOB: dump_job(with_overrides(settings, overrides | paths)).encode()}
     if job.init_from:
         checkpoint = load_checkpoint(Path(job.init_from)).path

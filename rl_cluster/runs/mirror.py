@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import read_settings
+from rl_cluster.job_file import read_settings, readers_within
 from rl_cluster.runs.checkpoints import RECORD
 from rl_cluster.runs.claims import Claim
 from rl_cluster.runs.folder import JOB
@@ -24,6 +24,7 @@ from rl_cluster.runs.store import PATIENCE_SECONDS, Entry, NoAnswer, Stored
 MIRROR_SECONDS = 5
 # After a signal, one call may take the first of these, and the last copy the second.
 HURRIED_SECONDS, LAST_COPY_SECONDS = 3.0, 10.0
+FOLDER_BITS = {None: 0o777, "group": 0o770, "owner": 0o700}
 Stamp = tuple[int, int, int]  # When a file changed, its size and its mode.
 
 
@@ -94,8 +95,8 @@ def _refuse_unless_continued(stored: Stored, listed: dict[str, Entry], folder: P
 
 
 class Mirror:
-    def __init__(self, text: str, folder: Path, request: StopRequest) -> None:
-        self._folder, self._request = folder.resolve(), request
+    def __init__(self, text: str, folder: Path, request: StopRequest, readers: str | None = None) -> None:
+        self._folder, self._request, self._readers = folder.resolve(), request, readers
         self._ended = threading.Event()
         self._last_copy_began: float | None = None
         self._stored = Stored(text, self._folder.name, self._patience)
@@ -163,6 +164,7 @@ class Mirror:
                 contents = {file: (self._folder / file).read_bytes() for file in stale}
                 paths = {path for file in stale for path in (Path(file), *Path(file).parents)}
                 modes = {str(path): (self._folder / path).stat().st_mode for path in paths}
+                modes["."] = self._folder.stat().st_mode & FOLDER_BITS[self._readers]
             except FileNotFoundError:
                 return False
             for file, content in contents.items():
@@ -253,7 +255,11 @@ def mirrored(job: Job, folder: Path, request: StopRequest | None = None) -> Iter
         yield
         return
     request = request or StopRequest()
-    with closing(Mirror(job.storage, folder, request)) as mirror:
+    # The store lies outside the folders that may keep the job private. Submitted code is in the run's own folder,
+    # which is private on every head, so there only the job can tell.
+    submitted = Path(job.workdir) == folder.resolve() / CODE
+    readers = job.readers if submitted else readers_within(Path(job.workdir), job.readers)
+    with closing(Mirror(job.storage, folder, request, readers)) as mirror:
         with _refusing(job.storage):
             mirror.begin()
         sender = threading.Thread(target=mirror.keep_sending, daemon=True)
