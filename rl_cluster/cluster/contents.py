@@ -22,11 +22,13 @@ MAX_FILES = 20_000
 MOST_LISTED = 20
 IGNORED, LOOP, UNREADABLE = "in .rayignore", "links to a folder above", "unreadable"
 KEY_NAME = re.compile(
-    r""".*\.(pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|env|tfvars)
+    r"""(.*\.(pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|env|tfvars|gpg|pgp)
     | id_(rsa|dsa|ecdsa|ed25519).* | .*_(rsa|ed25519) | (credentials?|secrets)(\..*)? | kubeconfig | kaggle\.json
-    | (client.?secret|.*service.?account).*\.json | (.*[._-])?key\.(json|txt)
-    | (.*[._-])?(credentials?|creds|secrets?|token|passwords?|(api|access|private|secret).?keys?)
-      (\.(json|ya?ml|toml|txt|ini|cfg|conf|csv|xml))?""",
+    | (client.?secret|.*service.?account).*\.json | (.*[._-])?key\.(json|txt|asc)
+    | (keys | (.*[._-])?(credentials?|creds|secrets?|token|passwords?
+        | (api|access|priv(ate)?|secret|root|master|ssh|gpg|pgp|aws|deploy|signing|licen[cs]e).?keys?))
+      (\.(json|ya?ml|toml|txt|ini|cfg|conf|csv|xml|asc|der))?
+    )([._-](bak|backup|old|orig|save|copy)|\.\d+|~)*""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -111,7 +113,7 @@ def _obstacle(path: Path) -> str | None:
 def _reason_for_secrecy(path: Path, least_openness: int) -> str | None:
     if path.name.startswith("."):
         return "hidden"
-    if KEY_NAME.fullmatch(path.name):
+    if KEY_NAME.fullmatch(path.name) and not (path.name == "keys" and (path / "__init__.py").exists()):
         return "named like keys"
     return "more private than the job" if _openness(path.stat().st_mode) < least_openness else None
 
