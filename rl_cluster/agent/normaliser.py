@@ -35,7 +35,8 @@ class Normaliser:
     def vector(self, features: Features) -> np.ndarray:
         if not self.codec.numbers:
             return features[VECTOR]
-        return standardised(features[VECTOR], self.shift[VECTOR], self.scale[VECTOR], self.bound)
+        with np.errstate(over="ignore"):  # What overflows is clipped like any other large number.
+            return standardised(features[VECTOR], self.shift[VECTOR], self.scale[VECTOR], self.bound)
 
 
 def standardised(values: Any, shift: Any, scale: Any, bound: Any) -> Any:

@@ -16,7 +16,7 @@ from rl_cluster.sweeps.defaults import Defaults, differences
 from rl_cluster.sweeps.design import Design, Values, checked_tune
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 from rl_cluster.sweeps.identity import ADJUSTABLE, goal_of
-from rl_cluster.variables import changed_variables, escaped, value_digests
+from rl_cluster.variables import changed_variables, escaped, value_digests, variables_in
 
 FORMAT = 1
 INDEX, SCORES = "sweep.json", "scores.json"
@@ -89,6 +89,11 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
     before, after = (differences(each, defaults.of(each)) for each in (stored, plain(design.settings)))
     for key in (before.keys() | after.keys()) - {*ADJUSTABLE, *design.tune.space}:
         if before.get(key) not in (after.get(key), PYTHON_OBJECT):
+            for name in variables_in(after.get(key)):
+                if f"$${{{name}}}" in repr(before.get(key)):
+                    raise JobError(
+                        f"{key}: ${{{name}}} is text in the sweep in {path}, not a variable; write $${{{name}}}"
+                    )
             raise JobError(f"{key} cannot change in the sweep in {path}; make it an axis, or use another folder")
     if change := _unfair_change(stored, design, reviewed):
         raise JobError(f"{change} in the sweep in {path}: its trials would not compare fairly; use another folder")
