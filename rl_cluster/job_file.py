@@ -72,10 +72,13 @@ def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     if stored and not headed and _is_from_first_release(settings, Path(path)):
         settings = {key: value if key in PATH_KEYS else escaped(value) for key, value in settings.items()}
     remember_literals(settings)
-    # A copy that spells out a secret is private for that reason, which says nothing of the user's own file.
-    if (readers := _readers(status, Path(path))) and not (headed and any(literal_secrets(settings))):
+    settings = _anchored(settings, Path(path).parent)
+    # A copy may be private for its secret or for its workdir, which says nothing of the user's own file.
+    if (readers := _readers(status, Path(path))) and not (
+        headed and (any(literal_secrets(settings)) or readers == readers_outside(settings, Path(path).parent))
+    ):
         settings["readers"] = "owner" if settings.get("readers") == "owner" else readers
-    return _anchored(settings, Path(path).parent)
+    return settings
 
 
 def _lies_in_a_run(path: Path) -> bool:
@@ -107,6 +110,12 @@ def readers_within(folder: Path, readers: str | None = None) -> str | None:
                 return "owner"
             readers = readers or "group"
     return readers
+
+
+def readers_outside(settings: dict[str, Any], folder: Path) -> str | None:
+    """Who may read a copy in `folder`, if that lies outside the folders that keep the job private."""
+    readers = readers_within(folder / str(settings.get("workdir") or "."))
+    return None if readers == readers_within(folder) else readers
 
 
 def mode_of_copy(settings: dict[str, Any]) -> int:

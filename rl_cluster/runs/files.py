@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_cluster.errors import JobError
-from rl_cluster.job_file import READ_BITS, dump_job, mode_of_copy, readers_within
+from rl_cluster.job_file import READ_BITS, dump_job, mode_of_copy, readers_outside
 
 # It goes with shipped code, since neither Ray nor a store keeps the modes of folders, and a fetch sees only files.
 FOLDER_MODES = ".rl-cluster-folders.json"
@@ -34,11 +34,8 @@ def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> Non
 def write_settings(path: Path, settings: dict[str, Any]) -> None:
     """Writes a copy of a job, which is no more open than the job file, nor than the copy that it replaces."""
     earlier = path.stat().st_mode if path.exists() else 0o666
-    mode = mode_of_copy(settings) & (earlier | 0o600)
-    # The folders around the job may be all that keeps it private, and this copy may lie outside them.
-    if (readers := readers_within(path.parent / (settings.get("workdir") or "."))) != readers_within(path.parent):
-        mode &= 0o600 | READ_BITS[readers]
-    write_atomically(path, dump_job(settings), mode)
+    reachable = 0o600 | READ_BITS[readers_outside(settings, path.parent)]
+    write_atomically(path, dump_job(settings), mode_of_copy(settings) & (earlier | 0o600) & reachable)
 
 
 def restore_folders(code: Path, modes: Path | None = None) -> None:
