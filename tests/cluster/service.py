@@ -48,6 +48,7 @@ class Head:
             env=os.environ | {"HOME": str(home), "RAY_AUTH_TOKEN": self.token} | variables,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # A test may signal its whole group.
         )
         self.url, self.ray_address = (self.process.stdout.readline().split()[-1] for _ in range(2))
 

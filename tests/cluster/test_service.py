@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import zipfile
 from pathlib import Path
@@ -252,3 +253,31 @@ def test_a_sweep_is_submitted_extended_and_fetched(head, job, tmp_path):
     head("fetch", name, "--out", tmp_path / "sweep")
     assert rl_cluster.evaluate(tmp_path / "sweep" / "002-seed1", 1)["mean_return"] == 7
     assert len(rl_cluster.resume(tmp_path / "sweep", progress=False).summary["ranking"]) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["SIGTERM", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGINT", "SIGHUP"))]
+)
+def test_a_signal_to_the_heads_group_saves_its_jobs_and_leaves_no_process(job, tmp_path, name):
+    with Head(tmp_path) as head:
+        run = head("submit", job, "stop.steps=1e9")
+        seen = head.until(run, training)["steps"]
+        processes = head.process.children(recursive=True)
+        os.killpg(head.process.pid, signal.Signals[name])
+        assert head.process.wait(60) == 0
+    summary = read_summary(tmp_path / ".rl_cluster/runs" / run)
+    assert summary["status"] == "interrupted" and summary["steps"] >= seen > 0
+    assert not psutil.wait_procs(processes, 20)[1]
+
+
+def test_what_is_stored_of_a_submitted_job_is_no_more_open_than_the_job(head, job, tmp_path):
+    job.write_text(job.read_text() + "env_kwargs: {password: hunter22}\n")
+    code = job.with_name("my_env.py")
+    code.write_text(code.read_text().replace("make():", "make(password='hunter22'):"))
+    job.parent.chmod(0o700)
+    name = head("submit", job, f"storage={tmp_path / 'store'}")
+    assert head.until(name)["status"] == "SUCCEEDED", head("logs", name)
+    stored = tmp_path / "store" / name
+    copies = holding("hunter22", stored) + holding("hunter22", head.home / ".rl_cluster/runs" / name)
+    assert {path.stat().st_mode & 0o777 for path in copies} == {0o600}
+    assert stored.stat().st_mode & 0o777 == 0o700

@@ -170,3 +170,31 @@ def test_cluster_files_pass_rays_schema_and_keep_the_door_shut(name):
         "install -d -m 700 /tmp/rl-$(id -un)" in config[f"{node}_start_ray_commands"] for node in ("head", "worker")
     )
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
+
+
+def test_copies_and_collections_of_keys_stay_behind_but_code_and_data_go(tmp_path):
+    job = write_project(tmp_path)
+    keys = ["sim.key.bak", "tls.pem~", "keys.json", "keys/prod", "privatekey.asc", "rootkey.csv", "me_accessKeys.csv"]
+    harmless = {"keys.py", "keyboard.py", "monkey.png", "keypoints.csv", "piano_keys.json", "terrain.asc", "map.bak"}
+    harmless |= {"game/keys/__init__.py", "monkeys/a.csv", "door.key.png"}
+    for name in [*keys, *harmless]:
+        put(tmp_path / name)
+    assert sent(job) == PROJECT | harmless
+
+
+@pytest.mark.parametrize("overrides", [{}, {"env_kwargs.password": "hunter33"}])
+def test_a_file_that_spells_out_a_secret_of_the_job_is_sent_as_private(tmp_path, overrides):
+    job = write_project(tmp_path)
+    job.write_text(job.read_text() + "env_kwargs: {password: hunter22}\n")
+    with runtime_env(load_job(job, overrides)) as env, zipfile.ZipFile(env["working_dir"]) as archive:
+        entries = [archive.getinfo(f"{SHIPPED_CODE.name}/{name}") for name in ("job.yaml", "helper.py")]
+    assert [entry.external_attr >> 16 & 0o777 for entry in entries] == [0o600, 0o644]
+
+
+def test_a_continuation_with_another_value_of_a_listed_variable_is_refused_here(tmp_path, monkeypatch):
+    monkeypatch.setenv("LEVEL", "1")
+    open_sweep(tmp_path, {"seeds": 1}, env_kwargs={"level": "${LEVEL}"}, env_vars=["LEVEL"])
+    monkeypatch.setenv("LEVEL", "2")
+    with pytest.raises(JobError, match="LEVEL has another value"):
+        checked_resume(Stored(str(tmp_path)), {})
+    checked_resume(Stored(str(tmp_path)), {"env_vars": []})  # Now the head's own value counts.

@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import stat
+import tempfile
 import traceback
 from pathlib import Path
 
+import gymnasium
 import pytest
 import ray
 
@@ -15,8 +17,10 @@ from rl_cluster import JobError, RunFailed
 from rl_cluster.envs.loading import find_spec
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.job_file import load_job
+from rl_cluster.runs.preparation import prepare_resume
 from tests.commands import rl_cluster as command
 from tests.secretive import SECRET, holding, write_secretive
+from tests.sweeps.scored import open_sweep, reopen_sweep
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 
@@ -131,3 +135,72 @@ def test_a_fetched_run_of_the_first_release_keeps_its_text(tmp_path, monkeypatch
 def test_a_users_own_job_beside_checkpoints_has_variables(job):
     shutil.copytree(STORED / "a3c/checkpoints", job.parent / "checkpoints")
     assert load_job(job).variables() == {"SIM_KEY": "env_kwargs.key"}
+
+
+def labelled(**labels):
+    return gymnasium.make("CartPole-v1")
+
+
+LABELLED = {"env": "tests.runs.test_secrets:labelled", "stop": {"steps": 500}}
+
+
+def test_a_changed_variable_is_a_changed_environment_but_a_rotated_key_is_not(train, monkeypatch):
+    names = {"level": "LEVEL", "a": "SIM_KEY", "password": "WORD", "url": "DATABASE"}
+
+    def set_values(names, value):
+        for name in names:
+            monkeypatch.setenv(name, f"db://me:{value}@host" if name == "DATABASE" else value)
+
+    set_values([*names.values(), "TEST_LEVEL"], "first-value")
+    given = {key: f"${{{name}}}" for key, name in names.items()}
+    run = train(**LABELLED, env_kwargs=given, evaluation={"env_kwargs": {"level": "${TEST_LEVEL}"}})
+    assert run.summary["variable_digests"].keys() == {"LEVEL", "DATABASE", "TEST_LEVEL"}
+    assert holding("first-value", run.path) == []
+
+    def tested():
+        return prepare_resume(run.path, load_job(run.path / "job.yaml")).plan.tested_values
+
+    before = tested()
+    set_values(["SIM_KEY", "WORD", "DATABASE"], "second-value")
+    assert tested() == before
+    set_values(["TEST_LEVEL"], "second-value")
+    assert tested() != before
+    assert "env_changed_at" not in rl_cluster.resume(run, **{"stop.steps": 1000}).summary
+    set_values(["LEVEL"], "second-value")
+    steps = run.summary["steps"]
+    for limit in (2000, 3000):
+        assert rl_cluster.resume(run, **{"stop.steps": limit}).summary["env_changed_at"] == steps
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"env_kwargs": {"level": "${LEVEL}"}},
+        {"evaluation": {"options": [{"level": "${LEVEL}"}]}},
+        {"tune": {"space": {"env_kwargs.level": ["easy", "${LEVEL}"]}}},
+    ],
+)
+def test_a_sweep_refuses_a_changed_variable_but_not_a_rotated_key(tmp_path, monkeypatch, keys):
+    monkeypatch.setenv("LEVEL", "first-value")
+    monkeypatch.setenv("SIM_KEY", "first-value")
+    open_sweep(tmp_path, **{"tune": {}, "wrappers": [{"name": "a:B", "kwargs": {"a": "${SIM_KEY}"}}]} | keys)
+    assert holding("first-value", tmp_path) == []
+    monkeypatch.setenv("SIM_KEY", "second-value")
+    monkeypatch.delenv("LEVEL")
+    reopen_sweep(tmp_path)
+    monkeypatch.setenv("LEVEL", "second-value")
+    with pytest.raises(JobError, match="LEVEL has another value"):
+        reopen_sweep(tmp_path)
+
+
+@pytest.mark.parametrize(("folder", "copy"), [(0o700, 0o600), (0o750, 0o640), (0o755, 0o644)])
+def test_copies_are_no_easier_to_reach_than_the_jobs_folder(train, folder, copy):
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # Others cannot reach pytest's own folders.
+        (root := Path(scratch)).chmod(0o755)
+        (job := root / "closed/project/job.yaml").parent.mkdir(parents=True)
+        job.write_text("env: CartPole-v1\nstop: {steps: 100}\n")
+        (root / "closed").chmod(folder)
+        train(job, out=root / "closed/inside", storage=str(root / "store"))
+        assert mode(root / "store/inside") == folder
+        assert mode(train(job, out=root / "outside").path / "job.yaml") == copy
+        assert load_job(root / "outside/job.yaml").readers is None  # Or private files would now be sent.

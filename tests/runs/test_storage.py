@@ -188,7 +188,7 @@ def mirror_with_modes(run, storage):
     (run / "code/data.txt").write_text("1")
     for name, mode in MODES.items():
         (run / name).chmod(mode)
-    with mirrored(make_job({"env": "any", "storage": storage}), run):
+    with mirrored(make_job({"env": "any", "storage": storage, "workdir": run / "code"}), run):
         pass
 
 

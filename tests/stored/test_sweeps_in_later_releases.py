@@ -176,3 +176,12 @@ def test_a_new_trial_trains_as_the_stored_ones_did(tmp_path, monkeypatch):
     assert holds(read_settings(new / "job.yaml"), read_settings(old / "job.yaml") | {"seed": 3})
     assert load_checkpoint(new).architecture.to_json() == load_checkpoint(old).architecture.to_json()
     assert rl_cluster.Run(new).summary["updates"] == rl_cluster.Run(old).summary["updates"]
+
+
+def test_a_job_whose_text_now_reads_as_a_variable_is_told_of_the_escape(tmp_path):
+    unpack("grid", tmp_path)
+    job = tmp_path / "job.yaml"
+    job.write_text(job.read_text() + "env_kwargs: {tag: '${HOME}/x'}\n")
+    with pytest.raises(rl_cluster.JobError, match=r"write \$\$\{HOME\}"):
+        reopen_sweep(tmp_path, overrides={"env_kwargs.tag": "${HOME}/x"})
+    assert not reopen_sweep(tmp_path, overrides={"env_kwargs.tag": "$${HOME}/x"}).design.whole.variables()
