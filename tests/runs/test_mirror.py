@@ -12,12 +12,13 @@ from contextlib import closing, contextmanager
 import boto3
 import pytest
 import requests
+import yaml
 
 import rl_cluster
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job_file import make_job
 from rl_cluster.runs import claims, mirror
-from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoints, save_checkpoint
+from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoint, save_checkpoint, serials
 from rl_cluster.runs.mirror import Mirror, check_storage, mirrored
 from rl_cluster.runs.signals import StopRequest
 from rl_cluster.runs.storage import copy_home
@@ -298,7 +299,9 @@ def test_a_bucket_that_comes_back_empty_is_healed(run, tmp_path, server):
         until(lambda: "summary.json" in stored.files())
         requests.post(f"{server.url}/moto-api/reset").raise_for_status()
     copy_home(stored, tmp_path / "home")
-    assert contents(tmp_path / "home") == contents(run)
+    fetched, sent = contents(tmp_path / "home"), contents(run)
+    assert yaml.safe_load(fetched.pop("job.yaml")) == yaml.safe_load(sent.pop("job.yaml"))  # A fetch writes it anew.
+    assert fetched == sent
 
 
 def test_a_checkpoint_leaves_the_store_only_after_its_successor_has_arrived(run, store, monkeypatch):
@@ -317,7 +320,9 @@ def test_a_checkpoint_leaves_the_store_only_after_its_successor_has_arrived(run,
         monkeypatch.setattr(Stored, "delete", checked(Stored.delete))
         for kind in ("best", "latest", "latest", "latest"):
             save(run, kind)
-        remove_checkpoints(run, "contender"), remove_checkpoints(run, "kept")
+        for kind in ("contender", "kept"):
+            for serial in serials(run, kind):
+                remove_checkpoint(run, kind, serial)
         copy.send()
         shutil.rmtree(run / "checkpoints")
         copy.send()
