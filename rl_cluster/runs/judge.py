@@ -52,7 +52,7 @@ class Judge:
         self.confirmation: Confirmation | None = None
         self.outcome = "due" if self.job.evaluates else "off"  # Of the final evaluation.
         self.last_weights: dict[str, Any] = {}  # Their score, for the last line of metrics.
-        self._conditions = conditions(self.job)
+        self._conditions = conditions(self.job) + plan.tested_values
         self._final_for: str | None = None  # The last weights that the best was compared with.
         self._saved_best = self._inherited_best = self._stored_best()
         self._saved_contenders = dict(self._stored_contenders())
