@@ -1,15 +1,15 @@
 """All that can refuse a job, done before Ray starts and before anything is written."""
 
 import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_cluster.agent.architecture import Architecture, design
 from rl_cluster.agent.network import Network
-from rl_cluster.envs.loading import entry_point, find_spec, registered, resolve, users_code, working_in
-from rl_cluster.envs.task import Task, check_task
+from rl_cluster.envs.loading import working_in
+from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
+from rl_cluster.evaluation.environment import checked_test, evaluation_job, first_scenario
 from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
 from rl_cluster.maths.moments import without
@@ -20,7 +20,7 @@ from rl_cluster.runs.policies import with_trunk
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan, check_method_fits, env_indices
 from rl_cluster.training.progress import Progress
-from rl_cluster.variables import changed_variables, expanded, value_digests, variables_in
+from rl_cluster.variables import changed_variables, value_digests, variables_in
 
 # The stored weights, optimiser and statistics mean something only under these.
 FIXED_KEYS = (
@@ -51,7 +51,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         task = check_task(job, first_env_index)
         architecture = design(job, task)
         network = Network(architecture, job.workdir, job.seed)
-        test = _checked_test(job, architecture, first_env_index)
+        test = checked_test(job, architecture, first_env_index)
     check_method_fits(job, network)
     plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
     if not job.init_from:
@@ -81,42 +81,6 @@ def _with_digests(plan: Plan, snapshot: Snapshot) -> tuple[Plan, Snapshot]:
     plan = dataclasses.replace(plan, tested_values="".join(digests[name] for name in digests if name in tested))
     history = snapshot.record.get("history", {}) | {"variable_digests": digests}
     return plan, dataclasses.replace(snapshot, record=snapshot.record | {"history": history})
-
-
-def _checked_test(job: Job, architecture: Architecture, first_env_index: int) -> tuple[Job, Task] | None:
-    """The environment that evaluation uses, if it is not the one that training does."""
-    own = job.evaluation
-    if not job.evaluates or all(part is None for part in (own.env, own.env_kwargs, own.wrappers, own.options)):
-        return None
-    try:
-        tested = evaluation_job(job)
-        task = check_task(tested, first_env_index, first_scenario(job))
-        architecture.check_fits(task)
-    except JobError as error:
-        raise JobError(f"evaluation: {error}") from None
-    return tested, task
-
-
-def evaluation_job(job: Job) -> Job:
-    """Another environment inherits only those of the job's `env_kwargs` that it takes."""
-    tested = job.for_evaluation()
-    if job.evaluation.env is None or job.backend == "envpool":
-        return tested
-    with users_code("checking the environment"):
-        spec = find_spec(tested)
-        creator = entry_point(spec, registered(tested, spec).entry_point) if spec else resolve(tested.env, job.workdir)
-    parameters = inspect.signature(creator).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return tested
-    known = {*parameters, *(job.evaluation.env_kwargs or ()), *(["max_episode_steps"] if spec else ())}
-    return tested.model_copy(
-        update={"env_kwargs": {key: item for key, item in tested.env_kwargs.items() if key in known}}
-    )
-
-
-def first_scenario(job: Job) -> dict[str, Any] | None:
-    scenarios = expanded(job.evaluation.options, "evaluation.options")
-    return scenarios[0] if scenarios else None
 
 
 def _check_device(job: Job) -> None:
@@ -176,7 +140,7 @@ def reopen(path: Path, job: Job, first_env_index: int = 0) -> tuple[Plan, Checkp
     checkpoint = load_checkpoint(path)
     plan = stored_plan(job, checkpoint, first_env_index)
     with working_in(job.workdir):
-        plan = dataclasses.replace(plan, test=_checked_test(job, plan.architecture, first_env_index))
+        plan = dataclasses.replace(plan, test=checked_test(job, plan.architecture, first_env_index))
     return _with_digests(plan, checkpoint.snapshot)[0], checkpoint._replace(architecture=plan.architecture)
 
 

@@ -12,9 +12,9 @@ from rl_cluster.envs.batch import read_mask
 from rl_cluster.envs.loading import make_env, registered, users_code
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.errors import JobError, import_extra
+from rl_cluster.evaluation.environment import first_scenario
 from rl_cluster.evaluation.readings import step_limit
 from rl_cluster.training.plan import Plan
-from rl_cluster.variables import expanded
 
 # H.264 needs sides of even length.
 FORMATS: dict[str, dict[str, Any]] = {".mp4": {"macro_block_size": 2}, ".gif": {"codec": "gif", "pix_fmt_out": "pal8"}}
@@ -60,8 +60,8 @@ def _open(plan: Plan) -> Any:
 def _frames(plan: Plan, env: Any, policy: Policy, greedy: bool, seed: int) -> Iterator[np.ndarray]:
     source = plan.task.mask_source
     policy.reset()
-    scenarios = expanded(plan.job.evaluation.options, "evaluation.options")
-    observation, info = env.reset(seed=seed % 2**31, **({"options": scenarios[0]} if scenarios else {}))
+    scenario = first_scenario(plan.job)
+    observation, info = env.reset(seed=seed % 2**31, **({} if scenario is None else {"options": scenario}))
     yield _picture(env)
     for _ in range(step_limit(plan.job)):
         mask = read_mask(source, env, observation, info) if source else None
