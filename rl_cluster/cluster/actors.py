@@ -16,6 +16,7 @@ from rl_cluster.cluster.shipping import workdir_here
 from rl_cluster.envs.batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
+from rl_cluster.runs.signals import accept_sigterm
 from rl_cluster.training.messages import Reply, Snapshot, Status
 from rl_cluster.training.pacing import Pace
 from rl_cluster.training.parcel import Parcel, pack_with, unpacked_in
@@ -130,6 +131,7 @@ class WorkerActor:
         self._context = contextlib.ExitStack()
         self._worker: Worker | None = None
         self._watch = Watch()
+        accept_sigterm()
 
     def node(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()

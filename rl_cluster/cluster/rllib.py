@@ -26,6 +26,7 @@ from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
+from rl_cluster.runs.signals import accept_sigterm
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
 from rl_cluster.training.parcel import Parcel
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
@@ -74,6 +75,7 @@ class Ledger:
     """What the environments of one env runner share: the plan, the normaliser, and what they have seen."""
 
     def __init__(self, parcel: Parcel, worker: int, generation: int) -> None:
+        accept_sigterm()
         self._context = contextlib.ExitStack()  # For as long as the process lives.
         self.plan = plan = self._context.enter_context(unpacked(parcel))
         self.network = Network(plan.architecture)

@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
 import tempfile
 import time
@@ -35,7 +36,8 @@ EMBEDDED_VARIABLES = {
 }
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 # The raylet holds its agents' standard input open, so this lives exactly as long as the raylet does.
-IDLE_AGENT = "sh -c cat"
+# The raylet also ends with its agents, so they ignore SIGTERM.
+IDLE_AGENT = "sh -c \"trap '' TERM; exec cat\""
 
 
 @contextlib.contextmanager
@@ -171,7 +173,12 @@ def _start_process(start: Any, warm_workers: int, command: list[str], kind: str,
             _raylet.persist_port(given["--session_dir"], given["--node_id"], name, -1)
         command = [word for word in command if word.partition("=")[0] not in changed]
         command += [f"{flag}={value}" for flag, value in changed.items()]
-    return start(command, kind, **options)
+    # They inherit this mask. So a SIGTERM to every process, as Slurm sends it, leaves a Ray for the run to save from.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        return start(command, kind, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _get_node(get_node: Any, gcs_address: str, node_id: str) -> Any:

@@ -21,8 +21,7 @@ from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
-# A worker that fails so many times in a row will not get better. The row is broken by an episode that ends, or by
-# training for so long. A push is not enough: a simulator that crashes at each episode's end makes some before it.
+# A worker that fails so many times in a row will not get better. One that has trained for so long has recovered.
 FAILURE_LIMIT, HEALTHY_SECONDS = 3, 600.0
 # A worker that has no process after so long is taken to be waiting for room.
 PLACING_SECONDS = 20.0
@@ -40,6 +39,7 @@ class Slot:
     running: Any = None
     due_since: float = 0.0  # Since when it could have joined the server.
     failures: int = 0
+    follows_exception: bool = False  # The worker before it raised, and was not killed or hung.
 
 
 class RayTeam:
@@ -56,7 +56,7 @@ class RayTeam:
         self._lost_nodes = 0
         self._was_whole = False
         self._whole_at = self._served_at = awake_time()
-        self._told_of_wait = self._interrupted = False
+        self._told_of_wait = self._interrupted = self._episodes_end = False
 
     def start(self, snapshot: Snapshot) -> None:
         fewest, most = self.plan.job.worker_range
@@ -123,10 +123,10 @@ class RayTeam:
         if status.stop_reason or self._interrupted:  # After a signal, workers that die are not replaced.
             return status
         resolved, plan = self._resolved(), self.plan
+        self._episodes_end = self._episodes_end or any(status.episodes.values())
         start_limit = PLACING_SECONDS + plan.step_timeout + 10 * plan.envs_per_worker * plan.task.start_seconds
         for index, slot in list(self.slots.items()):
-            endless = plan.job.continuing or awake_time() - slot.due_since > HEALTHY_SECONDS
-            if status.episodes.get(index) or (endless and status.pushes.get(index)):
+            if self._has_recovered(slot, status.pushes.get(index, 0), status.episodes.get(index, 0)):
                 slot.failures = 0
             if slot.running in resolved:
                 self._review(index)
@@ -137,10 +137,17 @@ class RayTeam:
         self._mind_room()
         return status
 
+    def _has_recovered(self, slot: Slot, pushes: int, episodes: int) -> bool:
+        """A push alone shows little, as a simulator that crashes at each episode's end makes some before it."""
+        lasted = self.plan.job.continuing or awake_time() - slot.due_since > HEALTHY_SECONDS
+        only_unlucky = self._episodes_end and not slot.follows_exception
+        return bool(episodes or (pushes and (lasted or only_unlucky)))
+
     def _review(self, index: int) -> None:
-        slot = self.slots[index]
+        slot, raised = self.slots[index], False
         try:
             outcome = ray.get(slot.running)
+            raised = True
         except ray.exceptions.RuntimeEnvSetupError as error:
             outcome = RunFailed(f"worker {index} could not get the job's files or pip packages:\n{error}")
         except ray.exceptions.RayError as error:
@@ -157,6 +164,7 @@ class RayTeam:
             raise outcome
         if isinstance(outcome, Exception):
             self._replace(index, str(outcome))
+            self.slots[index].follows_exception = raised
         elif outcome == "server lost":
             # Either the server failed on this worker's push, or the link broke for a while.
             self._replace(index, f"worker {index} lost the server")

@@ -26,7 +26,7 @@ from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.folder import JOB, FolderLock
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
-from rl_cluster.runs.signals import stop_requests
+from rl_cluster.runs.signals import accept_sigterm, stop_requests
 from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices
 from rl_cluster.training.team import LocalTeam
@@ -76,6 +76,7 @@ class Trainable(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         # Training starts at the first step, since Tune may load a checkpoint before that.
         self._driver: Driver | None = None
+        accept_sigterm()
         self._held = contextlib.ExitStack()
         self._spares: dict[str, list[Any]] = {}
         # It serves the trials that follow in this process too, and ends by itself when this process does.

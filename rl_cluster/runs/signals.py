@@ -11,6 +11,11 @@ from typing import Any, TextIO
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def accept_sigterm() -> None:
+    """An embedded Ray's processes block it. The user's code, and the processes that it starts, must not."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
 def discard_output(stream: TextIO) -> None:
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

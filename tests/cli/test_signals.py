@@ -81,7 +81,7 @@ def test_sigterm_to_every_process_of_a_sweep_saves_its_trials(tmp_path, workers)
         for member in training(process, trial, seconds=2):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.terminate()
-        assert process.wait(30) in (143, 1)  # Ray may end a process whose raylet has gone.
+        assert process.wait(30) == 143
         assert "Traceback" not in process.stderr.read()
     assert Run(tmp_path / "run").summary["status"] == trial.summary["status"] == "interrupted"
     assert load_checkpoint(trial.path).snapshot.record["steps"] > 0
