@@ -21,12 +21,17 @@ def ray_here():
 
 
 @pytest.fixture
-def train(tmp_path):
-    """rl_cluster.train into a new folder, silently, and in this process unless `workers` says otherwise."""
+def train(tmp_path, request):
+    """rl_cluster.train into a new folder, silently, and in this process unless `workers` says otherwise.
+
+    Tests of learning judge the last weights, so their runs do not evaluate unless they give `evaluation`.
+    """
     numbers = itertools.count()
 
     def train(job=None, **settings):
         defaults = {"workers": 0, "progress": False, "out": tmp_path / f"run{next(numbers)}"}
+        if request.path.parent.name in ("agent", "methods", "training"):
+            defaults["evaluation"] = {"seconds": 0}
         return rl_cluster.train(job, **defaults | settings)
 
     return train

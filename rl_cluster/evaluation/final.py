@@ -30,6 +30,7 @@ AUTO_SECONDS, AUTO_SHARE = 60.0, 0.1
 CHOOSING_SHARE = 0.5  # Of the final evaluation's time.
 # Choosing plays about this share of the episodes that a worker has played, in rounds of at least so many.
 EPISODE_SHARE, FEWEST_EPISODES = 0.3, 5
+FEWEST_ENDLESS_EPISODES = 2  # Where training has ended none, each may run to the step limit.
 FINALISTS = 3
 RECURRING, MOST_EPISODES = 3, 1600  # After so many rare returns in training, rounds may grow to this size.
 STANDARD_ERRORS = 3  # A finalist that is so far behind plays no further.
@@ -116,7 +117,8 @@ class FinalEvaluation:
         sizes = halvings(most or episode_count(self.job), 1)
         # A vector environment plays a whole round as quickly as one episode, and scenarios are not alike.
         if most or (referee.plan.for_evaluation().task.backend != "native" and not self.job.evaluation.options):
-            share = max(FEWEST_EPISODES, EPISODE_SHARE * allowance.episodes_per_process / readings)
+            fewest = FEWEST_EPISODES if allowance.episodes else FEWEST_ENDLESS_EPISODES
+            share = max(fewest, EPISODE_SHARE * allowance.episodes_per_process / readings)
             sizes = [size for size in sizes if size <= share]
         seconds = CHOOSING_SHARE * self._seconds / readings
         limit = referee.choosing_step_limit

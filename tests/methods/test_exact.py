@@ -172,7 +172,8 @@ def test_the_objective_decides_between_a_small_reward_now_and_a_larger_one_later
 
 
 def test_a_continuing_task_is_reported_stopped_and_scored_by_reward_per_step(train):
-    run = train(env=Loops, objective="average-reward", gamma=0.9, stop={"reward_per_step": 0.47, "steps": 500_000})
+    stop = {"reward_per_step": 0.47, "steps": 500_000}
+    run = train(env=Loops, objective="average-reward", gamma=0.9, stop=stop, evaluation={"episodes": 2})
     assert run.summary["stop_reason"] == "reward_per_step"
     assert run.metrics[-1]["return_mean"] is None
     assert 0.47 <= run.metrics[-1]["reward_per_step"] <= 0.5
