@@ -101,10 +101,11 @@ def test_a_reader_that_leaves_stops_and_saves_the_run(tmp_path):
     ("team", "frozen"),
     [
         pytest.param(["workers=0"], slice(None), id="in one process"),
-        pytest.param(ON_RAY, slice(None), id="every process", marks=pytest.mark.slow),
-        pytest.param(ON_RAY, slice(1), id="the driver alone, as after Ctrl-Z", marks=pytest.mark.slow),
+        pytest.param(ON_RAY, slice(None), id="every process"),
+        pytest.param(ON_RAY, slice(1), id="the driver alone, as after Ctrl-Z"),
     ],
 )
+@pytest.mark.slow
 def test_a_pause_uses_up_neither_the_budget_nor_the_workers_patience(tmp_path, team, frozen):
     run, budget = Run(tmp_path / "run"), 3 if frozen == slice(None) else 8
     with started(*ENDLESS, *team, f"stop.seconds={budget}", "step_timeout=2", cwd=tmp_path) as process:
@@ -129,6 +130,7 @@ def test_ctrl_c_while_ray_starts_leaves_nothing_running(tmp_path):
     wait_until(lambda: not any(map(alive, descendants)))
 
 
+@pytest.mark.slow
 def test_after_kill_9_nothing_is_left_running_and_the_run_resumes(tmp_path):
     run = Run(tmp_path / "run")
     with started(*ENDLESS, *ON_RAY, "checkpoint_seconds=0.1", cwd=tmp_path) as process:

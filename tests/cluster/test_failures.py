@@ -126,6 +126,7 @@ def test_a_straggler_holds_nobody_up_and_its_stale_gradients_are_dropped(tmp_pat
 
 
 @BOTH_SCHEDULES
+@pytest.mark.slow
 def test_a_run_follows_the_nodes_as_they_join_and_leave(cluster, tmp_path, algorithm):
     with LiveRun(tmp_path, algorithm=algorithm, workers={"min": 1, "max": 4}, cpus_per_worker=2) as run:
         run.until_training(1)

@@ -255,9 +255,8 @@ def test_a_sweep_is_submitted_extended_and_fetched(head, job, tmp_path):
     assert len(rl_cluster.resume(tmp_path / "sweep", progress=False).summary["ranking"]) == 3
 
 
-@pytest.mark.parametrize(
-    "name", ["SIGTERM", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGINT", "SIGHUP"))]
-)
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
+@pytest.mark.slow
 def test_a_signal_to_the_heads_group_saves_its_jobs_and_leaves_no_process(job, tmp_path, name):
     with Head(tmp_path) as head:
         run = head("submit", job, "stop.steps=1e9")

@@ -103,6 +103,7 @@ class TestOnOneRay:
         for name, summary in trials(moved).items():
             assert 900 <= summary["steps"] < 1000 and load_checkpoint(moved / name).snapshot.record["generation"] == 1
 
+    @pytest.mark.slow
     def test_trials_that_crash_or_end_no_episode_leave_the_rest_to_finish(self, project):
         tune = {"space": {"env_kwargs.fault": ["exit", "raise", "endless", None]}, "seeds": 1, "concurrent": 1}
         sweep = rl_cluster.tune(**project, tune=tune)
@@ -114,6 +115,7 @@ class TestOnOneRay:
         ]
         assert [summary["status"] for summary in trials(sweep.path).values()] == ["failed"] * 2 + ["finished"] * 2
 
+    @pytest.mark.slow
     def test_trials_side_by_side_get_different_environment_indices(self, project):
         project["env_kwargs"]["pause"] = 0.001
         sweep = rl_cluster.tune(**project, tune={"seeds": 6})

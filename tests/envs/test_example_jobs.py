@@ -14,6 +14,6 @@ def test_the_shop_learns_to_follow_the_week(train):
 
 
 def test_pong_takes_a_step_on_preprocessed_frames(train):
-    run = train(JOBS / "pong.yaml", envs_per_worker=1, stop={"steps": 10})
+    run = train(JOBS / "pong.yaml", envs_per_worker=1, stop={"steps": 10}, evaluation={"max_steps": 5, "episodes": 2})
     assert run.summary["backend"] == "ale" and run.summary["gradients_applied"] >= 1
     assert rl_cluster.load_policy(run).observation_space.shape == (4, 44, 44)

@@ -41,6 +41,7 @@ def test_an_evaluator_that_always_crashes_costs_the_score_and_not_the_run(train)
         rl_cluster.load_policy(run)
 
 
+@pytest.mark.slow
 def test_workers_are_supervised_and_metrics_written_while_the_evaluator_hangs(tmp_path):
     job = fragile("hang", tmp_path / "hung", every_steps=1000) | {"step_timeout": 600, "checkpoint_seconds": 0.1}
     with LiveRun(tmp_path / "run", **job) as run:
@@ -69,6 +70,7 @@ def test_a_run_in_which_every_episode_crashes_fails_with_the_traceback(train, st
         train(**job, workers=1, stop={"steps": steps})
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_on_its_test_environment_and_outlives_a_crash_there(tmp_path):
     job = fragile("segfault", tmp_path / "failed") | {"stop": {"steps": 2000}, "progress": False}
     sweep = rl_cluster.tune(**job, out=tmp_path / "sweep", tune={"space": {"gamma": [0.9]}, "seeds": 1})

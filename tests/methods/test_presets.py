@@ -90,10 +90,8 @@ def test_its_export_acts_as_the_policy_does(train, tmp_path, algorithm):
 
 
 # A gradient, a change in weights and scores: the rest are slow.
-ON_RAY = [pytest.param(name, marks=[] if name in ("a2c", "a3c-ppo", "genetic") else pytest.mark.slow) for name in OURS]
-
-
-@pytest.mark.parametrize("algorithm", ON_RAY)
+@pytest.mark.parametrize("algorithm", OURS)
+@pytest.mark.slow
 def test_on_ray_it_learns_and_resumes_and_if_synchronous_gives_the_same_weights(ray_here, train, algorithm):
     settings = {"env": MATCH, "algorithm": algorithm, "stop": {"steps": 5000}}
     run = train(workers=2, **settings)

@@ -107,6 +107,7 @@ def test_a_copy_that_lacks_one_newer_checkpoint_is_refused(tmp_path, store, name
 
 
 @pytest.mark.parametrize("way", ["fetched", "moved", "trained without it", "in place"])
+@pytest.mark.slow
 def test_a_run_mirrored_by_the_first_release_goes_on(run, tmp_path, store, way):
     stored = shutil.copytree(run, store / "run")
     if way == "fetched":
@@ -129,6 +130,7 @@ def test_a_sweep_mirrored_by_the_first_release_goes_on(tmp_path, store):
 
 @pytest.mark.parametrize("resumed", [False, True])
 @pytest.mark.parametrize("on_s3", [False, True])
+@pytest.mark.slow
 def test_of_writers_that_start_together_exactly_one_goes_on(request, tmp_path, store, resumed, on_s3, monkeypatch):
     monkeypatch.setattr(mirror, "MIRROR_SECONDS", 0.5)
     storage = request.getfixturevalue("server").uri("runs") if on_s3 else store
@@ -152,6 +154,7 @@ def test_of_writers_that_start_together_exactly_one_goes_on(request, tmp_path, s
     assert Stored(str(storage), "run").read("notes.txt").decode() == str(winner)
 
 
+@pytest.mark.slow
 def test_a_live_writer_refuses_a_resume_and_a_killed_one_does_not(tmp_path, store):
     with endless_run(tmp_path / "run", store):
         until((store / "run/summary.json").exists)
@@ -165,6 +168,7 @@ def test_a_live_writer_refuses_a_resume_and_a_killed_one_does_not(tmp_path, stor
 
 
 @pytest.mark.parametrize("changed", [0, 2**32 - 1], ids=["long ago", "by a wrong clock"])
+@pytest.mark.slow
 def test_a_dead_claim_from_another_machine_expires(run, store, monkeypatch, changed):
     monkeypatch.setattr(claims, "EXPIRY_SECONDS", 2)
     claim = shutil.copytree(run, store / "run") / ".writer-elsewhere-1-a"
@@ -241,6 +245,7 @@ def test_a_store_that_is_frozen_at_the_start_is_refused(server, monkeypatch):
         check_storage(job_for(server.uri("runs")), None)
 
 
+@pytest.mark.slow
 def test_a_store_that_freezes_fails_the_end_of_the_run_and_a_resume_sends_the_rest(
     train, tmp_path, server, monkeypatch
 ):
@@ -293,6 +298,7 @@ def test_a_store_that_loses_files_is_healed(run, store, monkeypatch, lose):
     assert contents(store / "run") == contents(run)
 
 
+@pytest.mark.slow
 def test_a_bucket_that_comes_back_empty_is_healed(run, tmp_path, server):
     with mirrored(job_for(server.uri("runs")), run):
         stored = Stored(server.uri("runs/run"))
