@@ -90,7 +90,7 @@ MARKS = {"collapse": (collapse, 20), "honesty": (honesty, 40)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--marks", nargs="+", choices=MARKS, default=list(MARKS))
-    parser.add_argument("--first-seed", type=int, default=301)
+    parser.add_argument("--first-seed", type=int, default=401)
     options, missed = parser.parse_args(), []
     for name in options.marks:
         measure, runs = MARKS[name]
