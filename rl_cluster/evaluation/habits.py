@@ -18,7 +18,7 @@ from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
 # Copies side by side save a little on each step, which cannot repay a start that takes longer than this.
 QUICK_START_SECONDS = 0.03
 QUICK_RESET_SECONDS = 5e-4
-PROBE_STEPS, SLOW_PROBE_STEPS, SLOW_STEP_SECONDS = 50, 3, 0.005
+PROBE_STEPS, SLOW_PROBE_STEPS, SHORT_PROBE_STEP_SECONDS = 50, 3, 0.005
 # Neighbours in a list of recorded days are alike, so a round takes days this far apart. It is a prime, so a round
 # as long as the list still has each day once.
 STRIDE = 41
@@ -33,7 +33,7 @@ class Habits(NamedTuple):
 def find_habits(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> Habits:
     """Copies that do not follow their seeds might all play the same episode, so one has to play them in turn."""
     task, batch = plan.task, new_copy()
-    steps = SLOW_PROBE_STEPS if task.step_seconds > SLOW_STEP_SECONDS else PROBE_STEPS
+    steps = SLOW_PROBE_STEPS if task.step_seconds > SHORT_PROBE_STEP_SECONDS else PROBE_STEPS
     first = list(_trace(batch, 1, steps, scenario))
 
     def repeats(seed: int) -> bool:

@@ -38,7 +38,6 @@ class PeriodicEvaluation:
         self._arrivals: deque[tuple[Candidate, float]] = deque()
         self._previous: tuple[Contender, Stretch] | None = None
         self._nominee: Contender | None = None
-        self._asked_for: Contender | None = None
         self._episodes = self._evaluated_at = self._not_before = self._failures = 0
 
     def receive(self, candidates: list[Candidate], seconds: float) -> None:
