@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from rl_cluster.cluster.startup import embedded_ray
-from rl_cluster.runs.folder import read_metrics
+from rl_cluster.runs.run_folder import read_metrics
 from tests.cluster.nodes import LiveRun
 from tests.cluster.service import COMMAND, Head
 from tests.hosts.network import HOME, Network, wait_until

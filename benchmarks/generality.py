@@ -20,11 +20,11 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.screens import Screens
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.policy import Policy
-from rl_cluster.agent.rollout import Episode, Rollout
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.job_file import make_job
+from rl_cluster.networks.network import Network
+from rl_cluster.policy.policy import Policy
+from rl_cluster.rollout import Episode, Rollout
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.team import LocalTeam
 

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+from rl_cluster.cluster.roles import evaluation_for, team_for
 from rl_cluster.cluster.startup import embedded_ray
-from rl_cluster.cluster.teams import evaluation_for, team_for
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_file import load_job
 from rl_cluster.presets import PRESETS

@@ -19,11 +19,11 @@ import numpy as np
 from benchmarks.peers import sb3_model, tuned
 from benchmarks.race import TARGETS
 from benchmarks.results import Results
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.policy import Policy
-from rl_cluster.cluster.teams import team_for
+from rl_cluster.cluster.roles import team_for
 from rl_cluster.job import Job
 from rl_cluster.job_file import load_job, parse_overrides
+from rl_cluster.networks.network import Network
+from rl_cluster.policy.policy import Policy
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan

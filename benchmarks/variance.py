@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 import rl_cluster
 from benchmarks.stopwatch import ROOT
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.env_batch import Watch
 from rl_cluster.job_file import load_job
 from rl_cluster.methods.learner import Context
+from rl_cluster.networks.distribution import Distribution
 from rl_cluster.runs.checkpoints import load_checkpoint
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.worker import Worker

@@ -13,12 +13,12 @@ _HOMES = {
     "resume": "api",
     "evaluate": "api",
     "tune": "api",
-    "report": "sweeps.report",
+    "report": "reports.page",
     "Trainable": "cluster.trainable",
     "Run": "api",
-    "load_policy": "runs.policies",
+    "load_policy": "runs.saved_policy",
     "export": "runs.export",
-    "Policy": "agent.policy",
+    "Policy": "policy.policy",
 }
 __all__ = ["JobError", "RunFailed"]
 __all__ += list(_HOMES)

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.cluster.teams import evaluation_for, team_for
+from rl_cluster.cluster.roles import evaluation_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import Interrupted, JobError
 from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
@@ -18,9 +18,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import load_job, read_settings
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
-from rl_cluster.runs.folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
 from rl_cluster.runs.mirror import check_storage, mirrored
-from rl_cluster.runs.policies import policy_of
 from rl_cluster.runs.preparation import (
     Prepared,
     already_reached,
@@ -29,11 +27,13 @@ from rl_cluster.runs.preparation import (
     prepare_resume,
     stored_job,
 )
+from rl_cluster.runs.run_folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
+from rl_cluster.runs.saved_policy import policy_of
 from rl_cluster.runs.selection import Wanted, final_evaluation_is_due, select_checkpoint
 from rl_cluster.runs.settling import evaluation_without_ray, settle
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.video import record_video
-from rl_cluster.sweeps.folder import is_sweep
+from rl_cluster.sweeps.sweep_folder import is_sweep
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import LocalTeam, Team
 from rl_cluster.training.threads import compute_threads

@@ -30,7 +30,7 @@ def train(tmp_path, request):
 
     def train(job=None, **settings):
         defaults = {"workers": 0, "progress": False, "out": tmp_path / f"run{next(numbers)}"}
-        if request.path.parent.name in ("agent", "methods", "training"):
+        if request.path.parent.name in ("networks", "methods", "training"):
             defaults["evaluation"] = {"seconds": 0}
         return rl_cluster.train(job, **defaults | settings)
 

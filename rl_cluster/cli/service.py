@@ -11,7 +11,7 @@ from rl_cluster.cli.arguments import JobAndOverrides, split_words
 from rl_cluster.cli.results import next_command
 
 if TYPE_CHECKING:
-    from rl_cluster.cluster.jobs import Service
+    from rl_cluster.service.client import Service
 
 LOCAL = "http://127.0.0.1:8265"
 Url = Annotated[str, typer.Option(metavar="URL", envvar="RL_CLUSTER_ADDRESS", help="The cluster's Jobs API.")]
@@ -19,7 +19,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="What submit printed.")]
 
 
 def _service(address: str) -> "Service":
-    from rl_cluster.cluster.jobs import Service
+    from rl_cluster.service.client import Service
 
     return Service(address)
 
@@ -29,7 +29,7 @@ def head(
     cpus: Annotated[int | None, typer.Option(min=1, max=4096, help="[default: the usable cores]")] = None,
 ) -> None:
     """Run a one-machine cluster with the Jobs API, until Ctrl-C."""
-    from rl_cluster.cluster.head import serve
+    from rl_cluster.service.head import serve
 
     def announce(url: str, ray_address: str) -> None:
         print(f"Jobs API: {url}\nRay, for train --address: {ray_address}", flush=True)
@@ -48,7 +48,7 @@ def submit(
     if resume:
         print(_service(address).resume(resume, words or []))
         return
-    from rl_cluster.cluster.submission import checked
+    from rl_cluster.service.submission import checked
 
     submission = checked(*split_words(words))
     print(_service(address).submit(submission))

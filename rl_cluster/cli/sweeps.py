@@ -36,6 +36,6 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="[default: report.html in the first DIR]")] = None,
 ) -> None:
     """Write learning curves and comparisons as one HTML file."""
-    from rl_cluster.sweeps.report import report as write_report
+    from rl_cluster.reports.page import report as write_report
 
     print(write_report(*folders, out=out))

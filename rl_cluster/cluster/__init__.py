@@ -1,1 +1,1 @@
-"""Everything that imports Ray."""
+"""The Ray actors, their start-up and their supervision."""

@@ -11,15 +11,15 @@ import ray
 from ray import cloudpickle
 
 from rl_cluster.clock import awake_time
-from rl_cluster.cluster.handover import collect_from_driver
-from rl_cluster.cluster.shipping import workdir_here
-from rl_cluster.envs.batch import Halted, Watch
+from rl_cluster.envs.env_batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.runs.signals import accept_sigterm
+from rl_cluster.service.handover import collect_from_driver
+from rl_cluster.service.shipping import workdir_here
 from rl_cluster.training.messages import Reply, Snapshot, Status
 from rl_cluster.training.pacing import Pace
-from rl_cluster.training.parcel import Parcel, pack_with, unpacked_in
+from rl_cluster.training.packed_plan import PackedPlan, pack_with, unpacked_in
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.worker import Worker
@@ -31,13 +31,13 @@ INLINE_BYTES = 100_000  # Past this, Ray moves a message through shared memory.
 UNATTENDED_SECONDS = 3.0
 
 
-def pack(plan: Plan) -> Parcel:
+def pack(plan: Plan) -> PackedPlan:
     return pack_with(cloudpickle.dumps, plan)
 
 
-def unpacked(parcel: Parcel) -> contextlib.AbstractContextManager[Plan]:
+def unpacked(packed: PackedPlan) -> contextlib.AbstractContextManager[Plan]:
     collect_from_driver()
-    return unpacked_in(workdir_here(parcel.workdir), parcel)
+    return unpacked_in(workdir_here(packed.workdir), packed)
 
 
 def sealed(message: Any, weights: Any) -> Any:
@@ -55,9 +55,9 @@ class ServerActor:
     def __init__(self) -> None:
         self._context = contextlib.ExitStack()
 
-    async def start(self, parcel: Parcel, snapshot: Snapshot, expected: list[int]) -> None:
+    async def start(self, packed: PackedPlan, snapshot: Snapshot, expected: list[int]) -> None:
         self._context.close()
-        self.server = ParameterServer(self._context.enter_context(unpacked(parcel)), snapshot)
+        self.server = ParameterServer(self._context.enter_context(unpacked(packed)), snapshot)
         for worker in expected:
             self.server.expect(worker, AWAITED)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
@@ -136,7 +136,7 @@ class WorkerActor:
     def node(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
 
-    def run(self, server: Any, parcel: Parcel, index: int, incarnation: int, generation: int) -> Exception | str:
+    def run(self, server: Any, packed: PackedPlan, index: int, incarnation: int, generation: int) -> Exception | str:
         """Trains until told to stop. Returns "stopped", "server lost", or the error, free of Ray's wrapping.
 
         After "server lost" the environments stay open, for a call with the next server.
@@ -148,7 +148,7 @@ class WorkerActor:
         try:
             with users_code(f"worker {index}"):
                 if self._worker is None:
-                    plan = self._context.enter_context(unpacked(parcel))
+                    plan = self._context.enter_context(unpacked(packed))
                     self._worker = Worker(plan, index, incarnation, generation, self._watch)
                     self._context.callback(self._worker.close)
             self._exchange(self._worker, server)
@@ -176,7 +176,7 @@ class WorkerActor:
             pace.worked(worked - started)
             if in_flight:
                 reply = opened(ray.get(in_flight))
-            push.tally.seconds["waiting"], sent = waited, perf_counter()
+            push.stats.seconds["waiting"], sent = waited, perf_counter()
             in_flight = server.push.remote(sealed(push, push.payload))
             if not pace.overlaps:
                 reply, in_flight = opened(ray.get(in_flight)), None

@@ -19,11 +19,11 @@ import ray
 from ray._private import node, ray_constants, services, utils
 
 from rl_cluster.cluster.capacity import shortage
-from rl_cluster.cluster.handover import offered_to_workers
-from rl_cluster.cluster.shipping import runtime_env
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
+from rl_cluster.service.handover import offered_to_workers
+from rl_cluster.service.shipping import runtime_env
 
 _raylet: Any = ray._raylet
 EMBEDDED_VARIABLES = {

@@ -1,47 +1,18 @@
 """A sweep from start to end. Ray is imported only once the design has passed, and only if work is missing."""
 
 import contextlib
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.errors import Interrupted, JobError, RunFailed, import_extra
-from rl_cluster.job import Job
-from rl_cluster.presets import METHOD_KEYS
-from rl_cluster.runs.folder import FolderLock, new_folder, read_summary, refuse_if_taken, write_summary
+from rl_cluster.errors import Interrupted, JobError, RunFailed
 from rl_cluster.runs.mirror import check_storage, mirrored
-from rl_cluster.runs.preparation import prepare
+from rl_cluster.runs.run_folder import FolderLock, new_folder, read_summary, refuse_if_taken, write_summary
 from rl_cluster.runs.signals import stop_requests
-from rl_cluster.sweeps.design import Design
-from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
+from rl_cluster.sweeps.checking import check_environments
 from rl_cluster.sweeps.schedule import draw_samples, due
+from rl_cluster.sweeps.sweep_folder import Sweep, design_for, is_sweep
 from rl_cluster.sweeps.watch import Watcher
-
-
-def check_environments(design: Design) -> list[Any]:
-    """Tries out each environment and network in the design, and returns the environments' registrations.
-
-    One that crashes is left to fail as a trial, so that the others still run.
-    """
-
-    def shape(job: Job) -> str:
-        return repr([item for item in job if not (item[0] in METHOD_KEYS and isinstance(item[1], float))])
-
-    if design.tune.search == "optuna":
-        import_extra("optuna", "search: optuna", "optuna")
-    specs, crashes = [], []
-    for job in {shape(job): job for job in design.jobs}.values():
-        try:
-            plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
-            specs += [plan.task.spec, plan.for_evaluation().task.spec]
-        except RunFailed as error:
-            crashes.append(error)
-    if not specs:
-        raise crashes[0]
-    if crashes:
-        print(f"some trials will fail: {crashes[0]}", file=sys.stderr)
-    return list({spec.id: spec for spec in specs if spec and spec.entry_point}.values())
 
 
 def _train(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callable[[], Any]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray import tune
 
-from rl_cluster.cluster.teams import evaluation_for, team_for
+from rl_cluster.cluster.roles import evaluation_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.process import EvaluatorProcess
@@ -24,8 +24,8 @@ from rl_cluster.job import Job, WorkerRange
 from rl_cluster.job_file import load_job
 from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
-from rl_cluster.runs.folder import JOB, FolderLock
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
+from rl_cluster.runs.run_folder import JOB, FolderLock
 from rl_cluster.runs.signals import accept_sigterm, stop_requests
 from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices

@@ -20,15 +20,15 @@ from ray import cloudpickle, tune
 from ray.tune.execution.class_cache import _ActorClassCache
 
 from rl_cluster.cluster.capacity import live_nodes, may_grow, shortage
-from rl_cluster.cluster.handover import collect_from_driver
-from rl_cluster.cluster.team import PATIENCE_SECONDS, PLACING_SECONDS
+from rl_cluster.cluster.ray_team import PATIENCE_SECONDS, PLACING_SECONDS
 from rl_cluster.cluster.trainable import DRIVER_BYTES, Trainable
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.runs.folder import SUMMARY, read_summary, write_summary
-from rl_cluster.sweeps.folder import Leg, Outcome, Sweep
+from rl_cluster.runs.run_folder import SUMMARY, read_summary, write_summary
+from rl_cluster.service.handover import collect_from_driver
 from rl_cluster.sweeps.schedule import due
+from rl_cluster.sweeps.sweep_folder import Leg, Outcome, Sweep
 from rl_cluster.sweeps.watch import Watcher
 
 TUNE_VARIABLES = {

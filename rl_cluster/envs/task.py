@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
-from rl_cluster.envs.batch import EnvBatch, PlainBatch, Watch, read_mask
+from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rl_cluster.envs.batch import EnvBatch, Step, info_numbers
+from rl_cluster.envs.env_batch import EnvBatch, Step, info_numbers
 from rl_cluster.envs.loading import INDEX_ARGUMENT, check_arguments, entry_point, registered
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, import_extra

@@ -3,11 +3,11 @@
 import inspect
 from typing import Any
 
-from rl_cluster.agent.architecture import Architecture
 from rl_cluster.envs.loading import entry_point, find_spec, registered, resolve, users_code
 from rl_cluster.envs.task import Task, check_task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
+from rl_cluster.networks.architecture import Architecture
 from rl_cluster.variables import expanded
 
 

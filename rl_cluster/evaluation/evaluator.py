@@ -9,15 +9,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Collector, Episode
 from rl_cluster.clock import awake_time
-from rl_cluster.envs.batch import EnvBatch, Watch
+from rl_cluster.envs.env_batch import EnvBatch, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.envs.task import open_batch
 from rl_cluster.evaluation.habits import Habits, digest, find_habits, period
 from rl_cluster.evaluation.readings import Cost, Reading, Request
+from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Collector, Episode
 from rl_cluster.training.plan import Plan, exploration
 from rl_cluster.variables import expanded
 

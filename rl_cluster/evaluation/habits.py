@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.envs.batch import EnvBatch
+from rl_cluster.envs.env_batch import EnvBatch
 from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.networks.distribution import Distribution
 from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
 
 # Copies side by side save a little on each step, which cannot repay a start that takes longer than this.

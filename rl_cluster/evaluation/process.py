@@ -22,12 +22,12 @@ import cloudpickle
 
 from rl_cluster.background import in_thread
 from rl_cluster.clock import awake_time
-from rl_cluster.envs.batch import Halted, Watch
+from rl_cluster.envs.env_batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.evaluator import Evaluator
 from rl_cluster.evaluation.readings import OutOfTime, Reading, Request
-from rl_cluster.training.parcel import pack_with, unpacked_in
+from rl_cluster.training.packed_plan import pack_with, unpacked_in
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 
 HEARTBEAT_SECONDS = 0.25
@@ -208,9 +208,9 @@ def serve(descriptor: int) -> None:
 
 
 def _opened(run: contextlib.ExitStack, assignment: Any, watch: Watch) -> Evaluator:
-    parcel, variables = assignment
+    packed, variables = assignment
     os.environ.update(variables)
     with users_code("starting the evaluator"):
-        evaluator = Evaluator(run.enter_context(unpacked_in(parcel.workdir, parcel)), watch)
+        evaluator = Evaluator(run.enter_context(unpacked_in(packed.workdir, packed)), watch)
     run.callback(evaluator.close)
     return evaluator

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.rollout import Episode
 from rl_cluster.job import Job
+from rl_cluster.rollout import Episode
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.progress import info_means
 

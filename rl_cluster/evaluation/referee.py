@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rl_cluster.agent.distribution import Exploration
 from rl_cluster.evaluation.allowance import Allowance
 from rl_cluster.evaluation.evaluator import Evaluation
 from rl_cluster.evaluation.readings import Reading, Request, step_limit
+from rl_cluster.networks.distribution import Exploration
 from rl_cluster.training.messages import Snapshot, Stretch
 from rl_cluster.training.plan import Plan, exploration
 

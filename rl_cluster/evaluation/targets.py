@@ -4,10 +4,10 @@ import math
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from rl_cluster.agent.rollout import Episode
 from rl_cluster.evaluation.periodic import halvings
 from rl_cluster.evaluation.readings import OutOfTime
 from rl_cluster.evaluation.referee import CONFIRMATION, Contender, Entry, Referee, Steps
+from rl_cluster.rollout import Episode
 from rl_cluster.training.messages import Claim
 
 MOST_CHECKS = 4

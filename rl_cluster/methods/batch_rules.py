@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rl_cluster.agent.network import Outputs
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.errors import NonFinite
 from rl_cluster.maths.trust_region import backtrack, conjugate_gradient
-from rl_cluster.methods.batch import Batch
 from rl_cluster.methods.learner import Learner
+from rl_cluster.methods.minibatches import Batch
+from rl_cluster.networks.network import Outputs
+from rl_cluster.rollout import Rollout
 
 CRITIC_LBFGS_ITERATIONS = 20
 
@@ -41,7 +41,9 @@ def _clipped(learner: Learner, batch: Batch, outputs: Outputs) -> None:
 def fisher_product(learner: Learner, batch: Batch, outputs: Outputs, direction: np.ndarray) -> np.ndarray:
     """F·direction, over the policy's weights: JᵀMJ, with M the distribution's own Fisher matrix."""
     network = learner.network
-    return network.backward(batch.shares[:, None] * outputs.policy.fisher(network.tangent(direction)))[network.actor]
+    return network.backward(batch.sample_weights[:, None] * outputs.policy.fisher(network.tangent(direction)))[
+        network.actor
+    ]
 
 
 def _natural_direction(learner: Learner, batch: Batch, outputs: Outputs) -> tuple[np.ndarray, float]:
@@ -68,9 +70,11 @@ def _trust_region(learner: Learner, batch: Batch, outputs: Outputs) -> None:
 
     def accept(fraction: float) -> bool:
         network.load(start)
-        network.move(fraction * (2 * limit * batch.shares.sum() / curvature) ** 0.5 * direction, network.actor)
+        network.move(fraction * (2 * limit * batch.sample_weights.sum() / curvature) ** 0.5 * direction, network.actor)
         tried = network.forward(batch.features, batch.memory, critic=False)
-        kl = learner.losses["kl"] = float(np.average(tried.policy.kl_from(outputs.policy), weights=batch.shares))
+        kl = learner.losses["kl"] = float(
+            np.average(tried.policy.kl_from(outputs.policy), weights=batch.sample_weights)
+        )
         return kl <= limit and learner.policy_loss(batch, tried)[0] < start_loss
 
     if curvature <= 0 or not backtrack(accept):
@@ -83,11 +87,11 @@ def _quasi_newton(learner: Learner, batch: Batch, outputs: Outputs) -> None:
 
     def objective() -> tuple[float, np.ndarray]:
         tried = network.forward(batch.features, batch.memory, critic=False, track=True)
-        loss, slopes = learner.policy_loss(batch, tried)
-        kl = float(batch.shares @ tried.policy.kl_from(outputs.policy))
-        learner.losses["kl"] = kl / float(batch.shares.sum())
-        slopes += weight * batch.shares[:, None] * tried.policy.kl_slopes(outputs.policy)
-        return loss + weight * kl, network.backward(slopes)
+        loss, gradients = learner.policy_loss(batch, tried)
+        kl = float(batch.sample_weights @ tried.policy.kl_from(outputs.policy))
+        learner.losses["kl"] = kl / float(batch.sample_weights.sum())
+        gradients += weight * batch.sample_weights[:, None] * tried.policy.kl_gradients(outputs.policy)
+        return loss + weight * kl, network.backward(gradients)
 
     _minimise(learner, objective, network.actor, learner.job.lbfgs_iterations)
 
@@ -96,10 +100,10 @@ def _fit_critic_by_lbfgs(learner: Learner, batch: Batch) -> None:
     network = learner.network
 
     def objective() -> tuple[float, np.ndarray]:
-        loss, slopes = learner.value_loss(
+        loss, gradients = learner.value_loss(
             batch, network.forward(batch.features, batch.memory, actor=False, track=True).values
         )
-        return loss, network.backward(None, slopes)
+        return loss, network.backward(None, gradients)
 
     _minimise(learner, objective, network.critic, CRITIC_LBFGS_ITERATIONS)
 

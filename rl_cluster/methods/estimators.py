@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rl_cluster.agent.dense import Memory
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.envs.observations import Features
 from rl_cluster.job import Job
 from rl_cluster.maths.returns import lambda_returns, mean_of_others
+from rl_cluster.networks.dense import Memory
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Rollout
 
 Valuer = Callable[[Features, Memory | None], np.ndarray]
 

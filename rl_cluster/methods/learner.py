@@ -5,15 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from rl_cluster.agent.network import Network, Outputs
-from rl_cluster.agent.normaliser import RECENT_REWARDS, REWARD_SIGHTINGS, return_scale
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.job import Job
 from rl_cluster.maths.losses import squared_error, surrogate
 from rl_cluster.maths.moments import EMPTY, Moments, Statistics, merged
 from rl_cluster.maths.optimizers import Optimizer
-from rl_cluster.methods.batch import Batch
 from rl_cluster.methods.estimators import action_value_targets, baseline_estimate, critic_estimate
+from rl_cluster.methods.minibatches import Batch
+from rl_cluster.networks.network import Network, Outputs
+from rl_cluster.networks.normaliser import RECENT_REWARDS, REWARD_SIGHTINGS, return_scale
+from rl_cluster.rollout import Rollout
 
 # A critic with weights of its own steps this much further than the policy; one that lags sends it astray.
 CRITIC_LEAD = 2.5
@@ -115,7 +115,7 @@ class Learner:
         columns = np.arange(rollout.real.shape[1])
         scores = (
             self.network.backward(
-                outputs.policy.slopes(batch.actions, (rollout.real & (columns == column)).ravel().astype(np.float32))
+                outputs.policy.gradients(batch.actions, (rollout.real & (columns == column)).ravel().astype(np.float32))
             )
             for column in columns
         )
@@ -125,27 +125,29 @@ class Learner:
         """The policy's loss, with its entropy bonus, and the derivative by the distribution's parameters."""
         policy, bonus = outputs.policy, self.job.entropy_weight
         log_ratio = policy.log_prob(batch.actions) - batch.log_probs
-        losses, slopes = surrogate(log_ratio, batch.advantages, self.job.clip)
+        losses, gradients = surrogate(log_ratio, batch.advantages, self.job.clip)
         loss, entropy, total = (
-            float(batch.shares @ losses),
-            float(batch.shares @ policy.entropy()),
-            float(batch.shares.sum()),
+            float(batch.sample_weights @ losses),
+            float(batch.sample_weights @ policy.entropy()),
+            float(batch.sample_weights.sum()),
         )
         self.losses |= {"policy_loss": loss / total, "entropy": entropy / total}
-        by_entropy = -bonus * batch.shares if bonus else None
-        return loss - bonus * entropy, policy.slopes(batch.actions, batch.shares * slopes, by_entropy)
+        by_entropy = -bonus * batch.sample_weights if bonus else None
+        return loss - bonus * entropy, policy.gradients(batch.actions, batch.sample_weights * gradients, by_entropy)
 
     def value_loss(self, batch: Batch, values: np.ndarray) -> tuple[float, np.ndarray]:
-        losses, slopes = squared_error(values, batch.targets)
-        loss = float(batch.shares @ losses)
-        self.losses["value_loss"] = loss / float(batch.shares.sum())
-        return self.job.value_weight * loss, self.job.value_weight * batch.shares * slopes
+        losses, gradients = squared_error(values, batch.targets)
+        loss = float(batch.sample_weights @ losses)
+        self.losses["value_loss"] = loss / float(batch.sample_weights.sum())
+        return self.job.value_weight * loss, self.job.value_weight * batch.sample_weights * gradients
 
     def gradient(self, batch: Batch, outputs: Outputs, part: str = "all") -> np.ndarray:
         """The gradient of the one loss, at the outputs that were tracked last."""
-        policy_slopes = None if part == "critic" else self.policy_loss(batch, outputs)[1]
+        policy_gradients = None if part == "critic" else self.policy_loss(batch, outputs)[1]
         with_critic = part != "actor" and outputs.values is not None
-        return self.network.backward(policy_slopes, self.value_loss(batch, outputs.values)[1] if with_critic else None)
+        return self.network.backward(
+            policy_gradients, self.value_loss(batch, outputs.values)[1] if with_critic else None
+        )
 
     def descend(self, batch: Batch, outputs: Outputs, part: str) -> None:
         change = self.descent.change(self.job, self.gradient(batch, outputs, part), self.context.rate, part)
@@ -162,9 +164,9 @@ class Learner:
         self._target.normaliser.load(self.context.statistics)
         targets = action_value_targets(self.job, self._target, rollout, self._rewards(rollout), batch.features)
         outputs = self.network.forward(batch.features, batch.memory, track=True)
-        gaps, gap_slopes = outputs.policy.gaps(batch.actions)
-        slopes = self.value_loss(batch._replace(targets=targets.ravel()), outputs.values + gaps)[1]
-        return self.network.backward(gap_slopes * slopes[:, None], slopes)
+        gaps, gap_gradients = outputs.policy.gaps(batch.actions)
+        gradients = self.value_loss(batch._replace(targets=targets.ravel()), outputs.values + gaps)[1]
+        return self.network.backward(gap_gradients * gradients[:, None], gradients)
 
     @cached_property
     def _target(self) -> Network:

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.errors import NonFinite
 from rl_cluster.methods.learner import Learner
+from rl_cluster.rollout import Rollout
 
 # Up to so many workers take all of a rollout's steps at once.
 FEW_WORKERS = 2
@@ -75,7 +75,7 @@ class Reuse:
         try:
             for some in self._minibatches:
                 learner.descend(some, learner.network.forward(some.features, some.memory, track=True), "all")
-                taken += int((some.shares > 0).sum())
+                taken += int((some.sample_weights > 0).sum())
                 if taken >= self._instalment:
                     break
         finally:

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.job import Job
 from rl_cluster.maths.moments import Statistics
 from rl_cluster.methods.batch_rules import improve
 from rl_cluster.methods.learner import Context, Descent, Learner
 from rl_cluster.methods.reuse import damping
 from rl_cluster.methods.search import SEARCHES
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Rollout
 
 
 class Contribution(NamedTuple):

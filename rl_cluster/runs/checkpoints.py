@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from rl_cluster.agent.architecture import Architecture
 from rl_cluster.errors import JobError
 from rl_cluster.maths.moments import Moments
+from rl_cluster.networks.architecture import Architecture
 from rl_cluster.runs.files import as_json, write_durably
 from rl_cluster.training.messages import Snapshot
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from rl_cluster import __version__
 from rl_cluster.clock import awake_time
-from rl_cluster.envs.batch import Halted
+from rl_cluster.envs.env_batch import Halted
 from rl_cluster.errors import RunFailed
 from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
 from rl_cluster.evaluation.referee import Steps
 from rl_cluster.runs.checkpoints import save_checkpoint
-from rl_cluster.runs.folder import MetricsLog, write_job, write_summary
 from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import Prepared
+from rl_cluster.runs.run_folder import MetricsLog, write_job, write_summary
 from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.plan import exploration
 from rl_cluster.training.progress import Progress

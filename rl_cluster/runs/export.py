@@ -14,12 +14,12 @@ import numpy as np
 from rl_cluster.envs.spaces import describe
 from rl_cluster.errors import JobError, RunFailed, import_extra
 from rl_cluster.runs.files import write_atomically
-from rl_cluster.runs.policies import open_selection, policy_of
+from rl_cluster.runs.saved_policy import open_selection, policy_of
 from rl_cluster.runs.selection import Wanted
 from rl_cluster.runs.settling import settle
 
 if TYPE_CHECKING:
-    from rl_cluster.agent.graph import PolicyGraph
+    from rl_cluster.policy.onnx_graph import PolicyGraph
 
 
 def export(
@@ -49,8 +49,8 @@ def export(
         raise JobError(f"cannot write {file}: it should be a file in a folder that exists")
     runtime = import_extra("onnxruntime", "export", "onnx")
     import_extra("onnxscript", "export", "onnx")
-    from rl_cluster.agent.graph import PolicyGraph
-    from rl_cluster.runs.onnx_check import check_session, random_inputs
+    from rl_cluster.policy.onnx_check import check_session, random_inputs
+    from rl_cluster.policy.onnx_graph import PolicyGraph
 
     greedy = chosen.greedy if greedy is None else greedy
     trained = policy_of(chosen.checkpoint, workdir, greedy=greedy)

@@ -16,7 +16,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import read_settings, readers_within
 from rl_cluster.runs.checkpoints import RECORD
 from rl_cluster.runs.claims import Claim
-from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.signals import StopRequest
 from rl_cluster.runs.storage import CODE, Saved, checkpoint_of, is_partial, read_together, worth_copying
 from rl_cluster.runs.store import PATIENCE_SECONDS, Entry, NoAnswer, Stored

@@ -4,8 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_cluster.agent.architecture import Architecture, design
-from rl_cluster.agent.network import Network
 from rl_cluster.envs.loading import working_in
 from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
@@ -13,10 +11,12 @@ from rl_cluster.evaluation.environment import checked_test, evaluation_job, firs
 from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
 from rl_cluster.maths.moments import without
+from rl_cluster.networks.architecture import Architecture, design
+from rl_cluster.networks.network import Network
 from rl_cluster.presets import PRESETS, ignored_keys
 from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
-from rl_cluster.runs.folder import JOB
-from rl_cluster.runs.policies import with_trunk
+from rl_cluster.runs.run_folder import JOB
+from rl_cluster.runs.saved_policy import with_trunk
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan, check_method_fits, env_indices
 from rl_cluster.training.progress import Progress
@@ -65,7 +65,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     network.load(source.snapshot.weights)
     weights = network.weights.copy()
     if job.network.log_std != NetworkSettings().log_std:
-        weights[network.spreads] = job.network.log_std
+        weights[network.log_stds] = job.network.log_std
     return Prepared(*_with_digests(plan, Snapshot(weights, statistics)), source.skipped)
 
 
@@ -85,7 +85,7 @@ def _with_digests(plan: Plan, snapshot: Snapshot) -> tuple[Plan, Snapshot]:
 
 def _check_device(job: Job) -> None:
     if job.gpus_per_worker and not job.workers:
-        from rl_cluster.agent.torch_tower import require_cuda
+        from rl_cluster.networks.torch_tower import require_cuda
 
         require_cuda()
 

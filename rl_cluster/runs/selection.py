@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from rl_cluster.errors import JobError
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint, serials
-from rl_cluster.runs.folder import read_summary
+from rl_cluster.runs.run_folder import read_summary
 
 
 class Wanted(NamedTuple):

@@ -11,9 +11,9 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_file import PYTHON_OBJECT, read_settings
-from rl_cluster.runs.folder import JOB, FolderLock, read_summary, write_summary
 from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import reopen, stored_job
+from rl_cluster.runs.run_folder import JOB, FolderLock, read_summary, write_summary
 from rl_cluster.runs.selection import final_evaluation_is_due
 from rl_cluster.runs.storage import RECEIPT, keeping_receipt
 from rl_cluster.training.plan import Plan

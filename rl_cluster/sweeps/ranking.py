@@ -12,7 +12,7 @@ from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.secrecy import shown
 from rl_cluster.sweeps.design import Design, label, text
-from rl_cluster.sweeps.folder import Configuration, Outcome, Sweep, is_from_first_release
+from rl_cluster.sweeps.sweep_folder import Configuration, Outcome, Sweep, is_from_first_release
 
 RANKING, BEST = "ranking.csv", "best.yaml"
 TIED = "cannot be told from the best"

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from rl_cluster.errors import import_extra
 from rl_cluster.runs.checkpoints import copy_checkpoint
 from rl_cluster.sweeps.design import REDUCTION, Values
-from rl_cluster.sweeps.folder import Configuration, Leg, Sweep
 from rl_cluster.sweeps.ranking import outcomes_at, standing
+from rl_cluster.sweeps.sweep_folder import Configuration, Leg, Sweep
 
 PERTURBATION = 0.2  # Of a range's width.
 

@@ -11,11 +11,11 @@ from rich.live import Live
 from rich.table import Table
 
 from rl_cluster.runs.display import number
-from rl_cluster.runs.folder import write_summary
+from rl_cluster.runs.run_folder import write_summary
 from rl_cluster.secrecy import redacted
 from rl_cluster.sweeps.design import label
-from rl_cluster.sweeps.folder import Leg, Outcome, Sweep
 from rl_cluster.sweeps.ranking import NO_SCORE, Row, rank, table, verdicts, write_ranking
+from rl_cluster.sweeps.sweep_folder import Leg, Outcome, Sweep
 
 RANKING_SECONDS = 2.0
 SHOWN = 10

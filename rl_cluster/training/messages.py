@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.rollout import Episode
 from rl_cluster.maths.moments import Statistics
 from rl_cluster.methods.learner import Context
 from rl_cluster.methods.updates import Order
+from rl_cluster.rollout import Episode
 
 OUTLIER_RATIO = 50
 
 
 @dataclass
-class Tally:
+class WorkerStats:
     """What a worker saw and spent on the way to one push."""
 
     steps: int = 0
@@ -34,8 +34,8 @@ class Push:
     sequence: int  # Rises with each push, so that a repeat is known.
     generation: int  # Rises when the server starts from a checkpoint, which rolls versions back.
     version: int  # Of the weights that were used.
-    payload: Any  # None: only a tally, and a request for fresh weights.
-    tally: Tally
+    payload: Any  # None: only a stats, and a request for fresh weights.
+    stats: WorkerStats
     fault: str | None = None  # Why a payload is missing.
 
 
@@ -72,12 +72,12 @@ class Stretch:
     longest_episode: int = 0
     largest_return: float = 0.0  # The furthest from 0.
 
-    def add(self, tally: Tally) -> None:
-        self.steps += tally.steps
-        if tally.steps and (rewards := tally.statistics.get("rewards")):
-            self.reward += tally.steps * float(rewards.mean)
-        self.episodes += len(tally.episodes)
-        for total, length, _ in tally.episodes:
+    def add(self, stats: WorkerStats) -> None:
+        self.steps += stats.steps
+        if stats.steps and (rewards := stats.statistics.get("rewards")):
+            self.reward += stats.steps * float(rewards.mean)
+        self.episodes += len(stats.episodes)
+        for total, length, _ in stats.episodes:
             self.return_sum += total
             self.length_sum += length
             self.highest_return = max(self.highest_return, total)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.distribution import Exploration
-from rl_cluster.agent.network import Network
 from rl_cluster.envs.task import Task
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job, NetworkSettings
 from rl_cluster.methods.reuse import FEW_WORKERS
 from rl_cluster.methods.search import MAX_SIMPLEX_WEIGHTS
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.distribution import Exploration
+from rl_cluster.networks.network import Network
 
 MOST_ENVS = 32
 MOST_IMAGE_ENVS = 16

@@ -7,10 +7,10 @@ from statistics import fmean
 from time import process_time
 from typing import Any
 
-from rl_cluster.agent.rollout import Episode
 from rl_cluster.clock import awake_time
 from rl_cluster.job import Job
-from rl_cluster.training.messages import Snapshot, Stretch, Tally
+from rl_cluster.rollout import Episode
+from rl_cluster.training.messages import Snapshot, Stretch, WorkerStats
 
 EPISODE_WINDOW = 100
 REWARD_WINDOW = 10_000
@@ -67,17 +67,17 @@ class Progress:
         stop = self.job.stop
         return min(1.0, max(self.steps / (stop.steps or math.inf), self.seconds / (stop.seconds or math.inf)))
 
-    def add(self, tally: Tally, staleness: int | None) -> None:
-        self.counts["steps"] += tally.steps
-        self.counts["episodes"] += len(tally.episodes)
-        self.recent.extend(tally.episodes)
-        self.stretch.add(tally)
+    def add(self, stats: WorkerStats, staleness: int | None) -> None:
+        self.counts["steps"] += stats.steps
+        self.counts["episodes"] += len(stats.episodes)
+        self.recent.extend(stats.episodes)
+        self.stretch.add(stats)
         if self.job.stop.info.keys() - self._info_keys:
-            self._info_keys.update(*(episode.info for episode in tally.episodes))
+            self._info_keys.update(*(episode.info for episode in stats.episodes))
         if staleness is not None:
             self._staleness.append(staleness)
-        self._spent.update(tally.seconds)
-        self.add_losses(tally.losses)
+        self._spent.update(stats.seconds)
+        self.add_losses(stats.losses)
 
     def take_stretch(self) -> Stretch:
         stretch, self.stretch = self.stretch, Stretch()

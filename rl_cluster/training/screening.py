@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.normaliser import CLIP, RECENT_REWARDS, REWARD_SIGHTINGS
 from rl_cluster.envs.observations import VECTOR, Features, ObservationCodec
 from rl_cluster.maths.moments import EMPTY, SIGHTINGS, USUAL, Moments, Statistics, merged
 from rl_cluster.maths.outliers import Fence, Tolerance, count_of, fence_of, judge, surely_within, trimmed_moments
-from rl_cluster.training.messages import Tally
+from rl_cluster.networks.normaliser import CLIP, RECENT_REWARDS, REWARD_SIGHTINGS
+from rl_cluster.training.messages import WorkerStats
 
 # The network sees no more than `CLIP` deviations, so it loses little while a rare value is doubted.
 OBSERVATIONS = Tolerance(deviations=500, sightings=1000, least_reach=10)
@@ -25,18 +25,18 @@ class Finding(NamedTuple):
 
 
 class Screen:
-    """Judges by the `known` statistics, and adds statistics and incidents to the `tally`. `begin` sets both."""
+    """Judges by the `known` statistics, and adds statistics and incidents to the `stats`. `begin` sets both."""
 
     def __init__(self, codec: ObservationCodec, normalises: bool) -> None:
         self.codec, self.normalises = codec, normalises
         self._reports: Counter[tuple[str, bool]] = Counter()
-        self.begin({}, Tally())
+        self.begin({}, WorkerStats())
 
-    def begin(self, known: Statistics, tally: Tally) -> None:
-        self.known, self.tally = known, tally
+    def begin(self, known: Statistics, stats: WorkerStats) -> None:
+        self.known, self.stats = known, stats
 
     def add(self, statistics: Statistics) -> None:
-        self.tally.statistics = merged(self.tally.statistics, statistics)
+        self.stats.statistics = merged(self.stats.statistics, statistics)
 
     def rewards(self, rewards: np.ndarray, real: np.ndarray, own: Moments) -> np.ndarray:
         """Shrinks doubted rewards in place. Returns the rewards with 0 in their stead."""
@@ -104,7 +104,7 @@ class Screen:
             return Finding(fence, None)
         earlier = self.known.get(SIGHTINGS + name, EMPTY)
         doubted, believed, sightings = judge(samples, fence, earlier, tolerance)
-        if SIGHTINGS + name not in self.tally.statistics:  # A search measures many rollouts for one push.
+        if SIGHTINGS + name not in self.stats.statistics:  # A search measures many rollouts for one push.
             self._report(name, samples, doubted & (count_of(earlier) < 0.5), believed=False)
             self._report(name, samples, believed, believed=True)
         if earlier.size or doubted.any():
@@ -123,7 +123,7 @@ class Screen:
             else "It is kept out of the normalising statistics and limited in gradients, unless such values keep coming"
         )
         message = f"an outlier: {what} was {samples[place]:.3g}, far outside its usual range. {outcome}"
-        self.tally.incidents.append({"kind": "outlier", "message": message})
+        self.stats.incidents.append({"kind": "outlier", "message": message})
 
     def _column(self, column: int) -> str:
         leaf, columns = next((leaf, columns) for leaf, columns in self.codec.columns if column < columns.stop)

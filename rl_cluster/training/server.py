@@ -13,7 +13,7 @@ from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.methods.learner import Context
 from rl_cluster.methods.updates import Contribution, Order, Updater
 from rl_cluster.training.candidates import Freezer
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, WorkerStats
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
@@ -30,7 +30,7 @@ class Member:
     sequence: int = 0
     pushes: int = 0
     episodes: int = 0
-    unlearned: Tally | None = None  # A rollout whose change in weights is still to come.
+    unlearned: WorkerStats | None = None  # A rollout whose change in weights is still to come.
     moved_at: float = field(default_factory=awake_time)
 
 
@@ -106,18 +106,18 @@ class ParameterServer:
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
         member.sequence, member.moved_at = push.sequence, awake_time()
         member.pushes += 1
-        member.episodes += len(push.tally.episodes)
-        self._incidents += push.tally.incidents
+        member.episodes += len(push.stats.episodes)
+        self._incidents += push.stats.incidents
         if not self.job.preset.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
         if member.unlearned:  # Counted only now, so that the run does not end before the rollout has had its say.
             self.progress.add(member.unlearned, None)
-        member.unlearned = None if counted else push.tally
+        member.unlearned = None if counted else push.stats
         if counted:
             self._gather(push)
         else:
-            self._absorb(push.tally.statistics)
+            self._absorb(push.stats.statistics)
         if len(self._gathered) >= self._pushes_per_update():
             self._update()
         self._review()
@@ -166,10 +166,10 @@ class ParameterServer:
         if push.fault or broken:
             self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
             return
-        self.progress.add(push.tally, staleness)
+        self.progress.add(push.stats, staleness)
         if staleness > self._max_staleness():
             self.progress.counts["gradients_dropped"] += 1
-            self._absorb(push.tally.statistics)
+            self._absorb(push.stats.statistics)
         else:
             self._gathered.append((push, staleness))
 
@@ -186,9 +186,9 @@ class ParameterServer:
         if not gathered:
             return
         started = awake_time()
-        own: Statistics = reduce(merged, (push.tally.statistics for push, _ in gathered))
+        own: Statistics = reduce(merged, (push.stats.statistics for push, _ in gathered))
         parts = [
-            Contribution(push.payload, age * push.tally.reused / self.job.minibatch_size) for push, age in gathered
+            Contribution(push.payload, age * push.stats.reused / self.job.minibatch_size) for push, age in gathered
         ]
         try:
             with np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ import heapq
 from time import monotonic
 from typing import Any, Protocol
 
-from rl_cluster.envs.batch import Halted, Watch
+from rl_cluster.envs.env_batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status
 from rl_cluster.training.plan import Plan
@@ -83,7 +83,7 @@ class LocalTeam:
             index, reply = self._ready.pop(0)
             with users_code(f"worker {index}"):
                 push = self.workers[index].work(reply)
-            effort = 1 + push.tally.steps + SAMPLE_EFFORT * push.tally.reused
+            effort = 1 + push.stats.steps + SAMPLE_EFFORT * push.stats.reused
             heapq.heappush(self._in_flight, (self._now + effort * self._rng.lognormal(0, 0.2), index, push))
         else:
             self._now, _, push = heapq.heappop(self._in_flight)

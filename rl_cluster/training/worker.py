@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Collector, Rollout
-from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.env_batch import Watch
 from rl_cluster.envs.task import open_batch
 from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Moments
 from rl_cluster.maths.returns import lambda_returns
 from rl_cluster.methods.learner import Learner
 from rl_cluster.methods.reuse import Reuse
-from rl_cluster.training.messages import Push, Reply, Tally
+from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Collector, Rollout
+from rl_cluster.training.messages import Push, Reply, WorkerStats
 from rl_cluster.training.plan import Plan, exploration
 from rl_cluster.training.screening import Screen
 
@@ -53,19 +53,19 @@ class Worker:
         self.network.load(reply.weights)
         collector.episodes, collector.environment_seconds = [], 0.0
         payload: Any = None
-        tally, fault = Tally(episodes=collector.episodes), None
+        stats, fault = WorkerStats(episodes=collector.episodes), None
         try:
             if self.plan.job.preset.sends == "score":
-                payload = self._score(reply, tally)
+                payload = self._score(reply, stats)
             elif self._reuse and self._reuse.samples_left:
-                payload = self._change(self._reuse, reply, tally)
+                payload = self._change(self._reuse, reply, stats)
             else:
-                rollout = self._measured(self._collect(reply, stretch), reply, tally)
-                payload = self._learn(reply, rollout, tally, stretch)
+                rollout = self._measured(self._collect(reply, stretch), reply, stats)
+                payload = self._learn(reply, rollout, stats, stretch)
         except NonFinite as error:
-            tally, fault, self._reuse = Tally(), str(error), None
+            stats, fault, self._reuse = WorkerStats(), str(error), None
         environment = collector.environment_seconds
-        tally.seconds = {"environment": environment, "gradient": perf_counter() - started - environment}
+        stats.seconds = {"environment": environment, "gradient": perf_counter() - started - environment}
         self._sequence += 1
         return Push(
             self.index,
@@ -74,7 +74,7 @@ class Worker:
             reply.generation,
             reply.context.version,
             payload,
-            tally,
+            stats,
             fault,
         )
 
@@ -95,10 +95,10 @@ class Worker:
         self._collided = reuse is not None and reuse.at_once and reply.context.version > reuse.version + 1
         return self._collided and not collided_before
 
-    def _measured(self, rollout: Rollout, reply: Reply, tally: Tally) -> Rollout:
-        """Adds the rollout to the tally, and returns it with the rewards and observations to learn from."""
+    def _measured(self, rollout: Rollout, reply: Reply, stats: WorkerStats) -> Rollout:
+        """Adds the rollout to the stats, and returns it with the rewards and observations to learn from."""
         screen, rewards, real = self._screen, rollout.rewards, rollout.real
-        screen.begin(reply.context.statistics, tally)
+        screen.begin(reply.context.statistics, stats)
         screen.observations(rollout.features, real, rollout.cut_features)
         statistics = {"rewards": Moments.of(rewards[real])}  # The environment's own, for the reports.
         if self.plan.clips_rewards:
@@ -107,7 +107,7 @@ class Worker:
             rewards = screen.rewards(rewards, real, statistics["rewards"])
         if self.plan.job.normalize_returns:
             statistics["returns"] = Moments.of(self._returns_so_far(rollout, rewards)[real])
-        tally.steps += int(real.sum())
+        stats.steps += int(real.sum())
         screen.add(statistics)
         return rollout
 
@@ -123,38 +123,38 @@ class Worker:
         self._running_returns = sums[-1] * ~ended[-1]
         return sums
 
-    def _learn(self, reply: Reply, rollout: Rollout, tally: Tally, stretch: int) -> Any:
+    def _learn(self, reply: Reply, rollout: Rollout, stats: WorkerStats, stretch: int) -> Any:
         learner, sends = self.learner, self.plan.job.preset.sends
         if sends == "batch":
             return rollout
-        if not tally.steps:  # Every environment spent this short rollout on its reset.
+        if not stats.steps:  # Every environment spent this short rollout on its reset.
             return np.zeros_like(reply.weights)
-        learner.begin(reply.context, tally.statistics)
+        learner.begin(reply.context, stats.statistics)
         with np.errstate(all="ignore"):  # The server refuses what is not finite, and says who sent it.
             if sends == "gradient":
                 payload = learner.rollout_gradient(rollout)
             else:
                 # The weights have aged during the rollout, so the steps wait for the next reply.
                 payload, self._reuse = None, Reuse(learner, rollout, stretch)
-        tally.losses = learner.losses
+        stats.losses = learner.losses
         if learner.advantages.size:
-            tally.statistics["advantages"] = learner.advantages
+            stats.statistics["advantages"] = learner.advantages
         return payload
 
-    def _change(self, reuse: Reuse, reply: Reply, tally: Tally) -> np.ndarray:
+    def _change(self, reuse: Reuse, reply: Reply, stats: WorkerStats) -> np.ndarray:
         with np.errstate(all="ignore"):
-            tally.reused = reuse.advance(reply.context.version)
-            tally.losses = dict(self.learner.losses)
+            stats.reused = reuse.advance(reply.context.version)
+            stats.losses = dict(self.learner.losses)
             return self.network.weights - reply.weights
 
-    def _score(self, reply: Reply, tally: Tally) -> dict[int, list[float]]:
+    def _score(self, reply: Reply, stats: WorkerStats) -> dict[int, list[float]]:
         self.network.normaliser.load(reply.context.statistics)
         returns: dict[int, list[float]] = {}
         for order in reply.orders:
             self.network.load(order.weights)
-            self._measured(self.collector.whole_episodes(Distribution.mode, order.episodes), reply, tally)
+            self._measured(self.collector.whole_episodes(Distribution.mode, order.episodes), reply, stats)
             returns.setdefault(order.candidate, []).extend(
-                episode.total for episode in tally.episodes[-order.episodes :]
+                episode.total for episode in stats.episodes[-order.episodes :]
             )
         return returns
 

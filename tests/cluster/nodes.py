@@ -11,9 +11,9 @@ import ray
 from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
 
+from rl_cluster.cluster.ray_team import RayTeam
+from rl_cluster.cluster.roles import evaluation_for
 from rl_cluster.cluster.startup import EMBEDDED_VARIABLES, QUIET
-from rl_cluster.cluster.team import RayTeam
-from rl_cluster.cluster.teams import evaluation_for
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_file import make_job
 from rl_cluster.runs.driver import Driver

@@ -9,10 +9,10 @@ import ray
 from ray._private import internal_api
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-from rl_cluster.cluster import team
+from rl_cluster.cluster import ray_team
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.runs.checkpoints import load_checkpoint
-from rl_cluster.runs.folder import read_metrics
+from rl_cluster.runs.run_folder import read_metrics
 from tests.cluster.nodes import LiveRun, cluster_of
 
 BOTH_SCHEDULES = pytest.mark.parametrize("algorithm", ["a3c", "a2c"])
@@ -26,7 +26,7 @@ def cluster():
 
 @pytest.fixture(autouse=True)
 def one_node(cluster, monkeypatch):
-    monkeypatch.setattr(team, "PLACING_SECONDS", 120)  # A busy machine is slow to start a process.
+    monkeypatch.setattr(ray_team, "PLACING_SECONDS", 120)  # A busy machine is slow to start a process.
     yield
     for node in list(cluster.worker_nodes):
         cluster.remove_node(node)
@@ -50,7 +50,7 @@ def test_a_fixed_cluster_refuses_what_cannot_fit(cluster, tmp_path):
 
 def test_gpus_are_counted_too(tmp_path):
     job = LiveRun(tmp_path).job.model_copy(update={"gpus_per_worker": 0.5})
-    assert team.shortage(job).startswith("2 workers × 0.5 = 1 GPUs are needed, and there are 0")
+    assert ray_team.shortage(job).startswith("2 workers × 0.5 = 1 GPUs are needed, and there are 0")
 
 
 def test_a_cluster_that_can_grow_is_waited_for_until_a_deadline(cluster, tmp_path, monkeypatch):
@@ -58,11 +58,11 @@ def test_a_cluster_that_can_grow_is_waited_for_until_a_deadline(cluster, tmp_pat
     with monkeypatch.context() as launcher:
         launcher.setenv("RAY_NODE_TYPE_NAME", "spot")
         cluster.add_node(num_cpus=0)
-    monkeypatch.setattr(team, "PLACING_SECONDS", 0)
+    monkeypatch.setattr(ray_team, "PLACING_SECONDS", 0)
     with LiveRun(tmp_path, workers=1, cpus_per_worker=8) as run:
         run.until(lambda status: status.notices)
         assert "nodes to join, for at most 600 s: 1 workers × 8 = 8 CPUs" in run.notices[0]
-        run.team._served_at -= team.PATIENCE_SECONDS
+        run.team._served_at -= ray_team.PATIENCE_SECONDS
         with pytest.raises(RunFailed, match="waited 600 s for nodes to join"):
             run.step()
     (tmp_path / "ray_bootstrap_config.yaml").write_text('{"provider": {"worker_ips": ["a"]}}')
@@ -71,7 +71,7 @@ def test_a_cluster_that_can_grow_is_waited_for_until_a_deadline(cluster, tmp_pat
 
 
 def test_a_synchronous_run_starts_in_the_room_that_another_job_leaves(tmp_path, monkeypatch):
-    monkeypatch.setattr(team, "PLACING_SECONDS", 1)
+    monkeypatch.setattr(ray_team, "PLACING_SECONDS", 1)
     other_job = ray.util.placement_group([{"CPU": 1}])
     assert other_job.wait(60)
     with LiveRun(tmp_path, algorithm="a2c") as run:

@@ -6,10 +6,10 @@ import torch
 from gymnasium import spaces
 
 import rl_cluster
-from rl_cluster.agent.network import Network
-from rl_cluster.cluster.rllib import configuration, places, simple_spaces
+from rl_cluster.cluster.rllib_team import configuration, places, simple_spaces
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.returns import lambda_returns
+from rl_cluster.networks.network import Network
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.methods.probes import Match, prepared
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import rl_cluster
-from rl_cluster.cluster.jobs import Service
 from rl_cluster.errors import JobError
-from rl_cluster.runs.folder import read_metrics, read_summary
+from rl_cluster.runs.run_folder import read_metrics, read_summary
+from rl_cluster.service.client import Service
 from tests.cluster.service import COMMAND, Head, free_port, write_project
 from tests.commands import rl_cluster as command
 from tests.secretive import SECRET, holding, write_secretive

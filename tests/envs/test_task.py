@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import rl_cluster
 from rl_cluster import JobError, RunFailed
-from rl_cluster.envs.batch import info_numbers
+from rl_cluster.envs.env_batch import info_numbers
 from rl_cluster.errors import Terminated
 from tests.probes import Clock, Cue, Masked
 

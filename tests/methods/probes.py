@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.env_batch import Watch
 from rl_cluster.job_file import load_job
+from rl_cluster.networks.distribution import Distribution
 from rl_cluster.presets import PRESETS
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.team import LocalTeam

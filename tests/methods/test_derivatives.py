@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Normal
 
-from rl_cluster.agent.network import Network
 from rl_cluster.methods.batch_rules import fisher_product
+from rl_cluster.networks.network import Network
 from tests.methods.probes import ACTIONS, Match, learner_and_rollout
 
 dense_jobs = st.fixed_dictionaries(
@@ -39,7 +39,7 @@ def in_torch(network, weights, features):
     codec, split = network.actions, network.actions.groups * network.actions.options
     logits = outputs[0][:, :split].view(len(values), codec.groups, codec.options)
     columns = [Categorical(logits=logits[:, group, exists]) for group, exists in enumerate(codec.exists)]
-    columns += [Normal(outputs[0][:, split + i], log_std.exp()) for i, log_std in enumerate(weights[network.spreads])]
+    columns += [Normal(outputs[0][:, split + i], log_std.exp()) for i, log_std in enumerate(weights[network.log_stds])]
     return columns, outputs[-1][:, -1]
 
 
@@ -129,6 +129,6 @@ def test_trunks_gradients_and_tangents_match_finite_differences(sees, kind, shar
             learner.policy_loss(batch, moved)[0] + learner.value_loss(batch, moved.values)[0], moved.policy.means[:, 0]
         ]
 
-    slopes = (measure(1e-3) - measure(-1e-3)) / 2e-3
-    assert slopes[0] == pytest.approx(gradient @ direction, rel=0.02)
-    assert_close(slopes[1:], tangent, 0.05)
+    gradients = (measure(1e-3) - measure(-1e-3)) / 2e-3
+    assert gradients[0] == pytest.approx(gradient @ direction, rel=0.02)
+    assert_close(gradients[1:], tangent, 0.05)

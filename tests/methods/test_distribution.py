@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from torch.distributions import Categorical, Normal, kl_divergence
 
-from rl_cluster.agent.distribution import Distribution, Exploration
 from rl_cluster.envs.actions import ActionCodec
+from rl_cluster.networks.distribution import Distribution, Exploration
 
 ROWS = 3
 close = lambda found, expected: np.testing.assert_allclose(found, expected.detach(), rtol=2e-4, atol=2e-4)  # noqa: E731
@@ -51,7 +51,7 @@ cases = st.builds(lambda shape, *rest: Case(*shape, *rest), shapes, st.booleans(
 
 
 @given(cases)
-def test_log_probability_entropy_and_their_slopes(case):
+def test_log_probability_entropy_and_their_gradients(case):
     ours, parameters = case.draw()
     actions, theirs = ours.sample(case.rng), case.theirs(parameters)
     log_prob = sum(part.log_prob(column) for part, column in zip(theirs, torch.tensor(actions).T, strict=True))
@@ -60,17 +60,17 @@ def test_log_probability_entropy_and_their_slopes(case):
     close(ours.entropy(), entropy)
     by_log_prob, by_entropy = case.rng.normal(size=(2, ROWS))
     plain = log_prob @ torch.tensor(by_log_prob)
-    close(ours.slopes(actions, by_log_prob), torch.autograd.grad(plain, parameters, retain_graph=True)[0])
+    close(ours.gradients(actions, by_log_prob), torch.autograd.grad(plain, parameters, retain_graph=True)[0])
     with_bonus = plain + entropy @ torch.tensor(by_entropy)
-    close(ours.slopes(actions, by_log_prob, by_entropy), torch.autograd.grad(with_bonus, parameters)[0])
+    close(ours.gradients(actions, by_log_prob, by_entropy), torch.autograd.grad(with_bonus, parameters)[0])
 
 
 @given(cases)
-def test_kl_and_its_slopes(case):
+def test_kl_and_its_gradients(case):
     (old, old_parameters), (new, parameters) = case.draw(), case.draw()
     kl = case.kl(old_parameters, parameters)
     close(new.kl_from(old), kl)
-    close(new.kl_slopes(old), torch.autograd.grad(kl.sum(), parameters)[0])
+    close(new.kl_gradients(old), torch.autograd.grad(kl.sum(), parameters)[0])
 
 
 @given(cases)
@@ -87,7 +87,7 @@ def repeated(space, outputs, log_std=(), mask=None, rows=20_000):
 
 
 @pytest.mark.parametrize(
-    ("exploration", "chances"),
+    ("exploration", "probabilities"),
     [
         (None, [1 / 7, 2 / 7, 4 / 7]),
         (Exploration(), [0, 0, 1]),
@@ -95,11 +95,11 @@ def repeated(space, outputs, log_std=(), mask=None, rows=20_000):
         (Exploration(temperature=0.5), [1 / 21, 4 / 21, 16 / 21]),
     ],
 )
-def test_choices_are_drawn_with_the_right_chances_and_never_illegally(exploration, chances):
+def test_choices_are_drawn_with_the_right_chances_and_never_illegally(exploration, probabilities):
     policy = repeated(spaces.Discrete(4), np.log([1, 2, 4, 100]), mask=[1, 1, 1, 0])
     counts = np.bincount(policy.sample(np.random.default_rng(0), exploration)[:, 0].astype(int), minlength=4)
     assert counts[3] == 0
-    assert counts[:3] / counts.sum() == pytest.approx(chances, abs=0.012)
+    assert counts[:3] / counts.sum() == pytest.approx(probabilities, abs=0.012)
     assert (policy.mode() == 2).all()
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rl_cluster
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.env_batch import Watch
 from rl_cluster.methods.batch_rules import fisher_product
+from rl_cluster.networks.distribution import Distribution
 from rl_cluster.training.worker import Worker
 from tests.methods.probes import Loops, Steady, Tabular, prepared, server_after
 
@@ -75,7 +75,9 @@ def test_the_mean_estimate_is_the_true_gradient(settings):
 
 def by_own_length(batch, rollout):
     lengths = rollout.real.sum(0)
-    return batch._replace(shares=batch.shares * np.tile(4 / lengths, len(rollout.real)).astype(np.float32))
+    return batch._replace(
+        sample_weights=batch.sample_weights * np.tile(4 / lengths, len(rollout.real)).astype(np.float32)
+    )
 
 
 def test_that_check_catches_dividing_each_episode_by_its_length():

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rl_cluster
 from rl_cluster import JobError
 from rl_cluster.runs.checkpoints import load_checkpoint
-from rl_cluster.runs.folder import FolderLock
+from rl_cluster.runs.run_folder import FolderLock
 
 JOB = {"env": "CartPole-v1", "stop": {"steps": 5000}}
 

@@ -65,8 +65,8 @@ def upgrade(monkeypatch, novelty=1):
 
     for module in ("job_file", "sweeps.defaults"):
         monkeypatch.setattr(f"rl_cluster.{module}.Job", Job)
-    monkeypatch.setattr("rl_cluster.sweeps.folder.Stop", Stop)
-    monkeypatch.setattr("rl_cluster.sweeps.folder.EvaluationSettings", Evaluation)
+    monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.Stop", Stop)
+    monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.EvaluationSettings", Evaluation)
     change_presets(monkeypatch)
     for key, value in {"seeds": 5, "samples": 2, "scheduler": "asha"}.items():
         monkeypatch.setitem(TUNE_DEFAULTS, key, value)

@@ -1,8 +1,8 @@
 """Sweeps whose trials are scored by a formula, for testing what is decided from the scores."""
 
 from rl_cluster.job_file import read_settings
-from rl_cluster.sweeps.folder import Sweep, design_for, is_sweep
 from rl_cluster.sweeps.schedule import draw_samples, due
+from rl_cluster.sweeps.sweep_folder import Sweep, design_for, is_sweep
 
 BASE = {"env": "CartPole-v1", "workers": 0, "stop": {"steps": 9000}}
 

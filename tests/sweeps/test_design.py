@@ -10,7 +10,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job_file import parse_overrides, read_settings
 from rl_cluster.presets import PRESETS
 from rl_cluster.sweeps.design import Design, Range
-from rl_cluster.sweeps.folder import design_for
+from rl_cluster.sweeps.sweep_folder import design_for
 
 GAMMA = "tune.space.gamma={uniform: [0.9, 1]}"
 

@@ -4,7 +4,7 @@ import gymnasium
 import pytest
 
 import rl_cluster
-from rl_cluster.cluster.sweeping import check_environments
+from rl_cluster.sweeps.checking import check_environments
 from rl_cluster.sweeps.design import Design
 from rl_cluster.sweeps.ranking import rank
 from rl_cluster.sweeps.schedule import due

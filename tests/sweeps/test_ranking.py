@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from rl_cluster.job_file import load_job
-from rl_cluster.runs.folder import write_job
+from rl_cluster.runs.run_folder import write_job
 from rl_cluster.sweeps.ranking import rank, verdicts, write_ranking
 from tests.sweeps.scored import open_sweep, play
 

@@ -11,7 +11,7 @@ import rl_cluster
 from rl_cluster.job_file import make_job
 from rl_cluster.maths.moments import Moments
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.messages import Push, Snapshot, Tally
+from rl_cluster.training.messages import Push, Snapshot, WorkerStats
 from rl_cluster.training.progress import Progress
 from rl_cluster.training.team import LocalTeam
 from tests.probes import Cue
@@ -32,8 +32,8 @@ def pushes_for_one_rollout(workers, stretch=1):
     while (push := worker.work(reply, stretch)).payload is not None:
         pushes.append(push)
     assert report.payload is None
-    assert sum(push.tally.reused for push in pushes) == 6 * report.tally.steps
-    return report.tally.steps, len(pushes)
+    assert sum(push.stats.reused for push in pushes) == 6 * report.stats.steps
+    return report.stats.steps, len(pushes)
 
 
 @pytest.mark.parametrize(("workers", "expected"), [(1, (1024, 1)), (2, (1024, 1)), (16, (64, 12)), (64, (32, 6))])
@@ -49,8 +49,8 @@ def test_a_change_counts_in_full_until_the_master_has_moved_far():
     server = team_of(2, algorithm="a3c-ppo").server
 
     def moved_by(sequence, version, steps):
-        before, tally = server.weights, Tally(reused=steps * server.job.minibatch_size)
-        server.push(Push(0, 0, sequence, 0, version, np.ones_like(before), tally))
+        before, stats = server.weights, WorkerStats(reused=steps * server.job.minibatch_size)
+        server.push(Push(0, 0, sequence, 0, version, np.ones_like(before), stats))
         return (server.weights - before).mean()
 
     assert [moved_by(1, 0, 16), moved_by(2, 0, 16), moved_by(3, 0, 1)] == pytest.approx([1, 0.5, 1])
@@ -76,14 +76,14 @@ def test_a_worker_that_is_far_behind_is_dropped_and_the_others_go_on():
 @pytest.mark.parametrize("spent", ["environment", "gradient", "waiting"])
 def test_the_report_names_where_the_workers_time_goes(spent):
     progress = Progress(make_job({"env": "CartPole-v1", "workers": 0}), Snapshot(np.zeros(1), {}))
-    progress.add(Tally(steps=1, seconds={"environment": 1, "gradient": 1, "waiting": 1} | {spent: 8}), 0)
+    progress.add(WorkerStats(steps=1, seconds={"environment": 1, "gradient": 1, "waiting": 1} | {spent: 8}), 0)
     report = progress.report(1, 1)
     assert (report["bottleneck"], report[f"{spent}_share"]) == (spent.replace("waiting", "network"), 0.8)
 
 
 def test_workers_that_wait_for_a_busy_server_blame_the_server():
     progress = Progress(make_job({"env": "CartPole-v1", "workers": 2}), Snapshot(np.zeros(1), {}))
-    progress.add(Tally(steps=1, seconds={"waiting": 1}), 0)
+    progress.add(WorkerStats(steps=1, seconds={"waiting": 1}), 0)
     sum(range(100_000))  # The clock has not started, so any work at all is a full load.
     assert progress.report(2, 1)["bottleneck"] == "server"
 
@@ -110,7 +110,7 @@ def test_a_worker_whose_change_collided_halves_one_rollout_and_only_one():
         for _ in range(2):
             pushes = [worker.work(reply) for worker, reply in zip(team.workers, replies, strict=True)]
             replies = [server.push(push)[push.worker] for push in pushes]
-            lengths += [[push.tally.steps for push in pushes]] if pushes[0].payload is None else []
+            lengths += [[push.stats.steps for push in pushes]] if pushes[0].payload is None else []
     assert lengths == [[1024, 1024], [1024, 512], [1024, 1024]]
 
 
@@ -125,7 +125,7 @@ def test_a_worker_builds_on_what_the_other_has_learned_during_its_rollout():
     worker, reply = team.workers[0], team._ready[0][1]
 
     def chance_of_better_arm():
-        return worker.network.forward(worker.collector._features).policy.chances[1].mean()
+        return worker.network.forward(worker.collector._features).policy.probabilities[1].mean()
 
     worker.work(reply)
     fresh = reply.weights.copy()

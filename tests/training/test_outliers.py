@@ -4,8 +4,8 @@ import pytest
 from gymnasium import spaces
 
 import rl_cluster
-from rl_cluster.agent.normaliser import return_scale
 from rl_cluster.envs.observations import VECTOR
+from rl_cluster.networks.normaliser import return_scale
 from rl_cluster.runs.checkpoints import load_checkpoint
 
 

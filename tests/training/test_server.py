@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rl_cluster.job_file import make_job
 from rl_cluster.maths.moments import Moments
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.messages import Push, Snapshot, Tally
+from rl_cluster.training.messages import Push, Snapshot, WorkerStats
 from rl_cluster.training.server import FAULT_LIMIT, ParameterServer
 
 JOB = {"env": "tests.witnesses:Witness", "workers": 0, "network": {"hidden": []}}
@@ -28,9 +28,9 @@ def serving(workers=2, **settings):
 
 def push(server, worker, gradient=1.0, **fields):
     member = server.members.get(worker)
-    tally = Tally(steps=10, statistics={"returns": Moments.of(np.ones(10))})
+    stats = WorkerStats(steps=10, statistics={"returns": Moments.of(np.ones(10))})
     payload = np.full_like(server.weights, gradient)
-    fresh = Push(worker, 0, member.sequence + 1 if member else 1, server.generation, server.version, payload, tally)
+    fresh = Push(worker, 0, member.sequence + 1 if member else 1, server.generation, server.version, payload, stats)
     return server.push(dataclasses.replace(fresh, **fields))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rl_cluster
-from rl_cluster.envs.batch import Watch
+from rl_cluster.envs.env_batch import Watch
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.job_file import make_job
 from rl_cluster.runs.checkpoints import load_checkpoint
@@ -55,16 +55,16 @@ class Bench:
 
 def test_episodes_stay_apart_and_steps_are_exact():
     bench = Bench()
-    tallies = [bench.workers[0].work(bench.replies[0]).tally for _ in range(2)]
-    assert [tally.steps for tally in tallies] == [16, 16] and len(bench.seen[0]) == len(bench.seen[1]) == 16
-    ended = sorted(episode[:2] for tally in tallies for episode in tally.episodes)
+    parts = [bench.workers[0].work(bench.replies[0]).stats for _ in range(2)]
+    assert [stats.steps for stats in parts] == [16, 16] and len(bench.seen[0]) == len(bench.seen[1]) == 16
+    ended = sorted(episode[:2] for stats in parts for episode in stats.episodes)
     assert ended == [(3, 3)] * 5 + [(5, 5)] * 3
 
 
 def test_a_worker_can_sync_at_each_episodes_end():
     bench = Bench(rollout_steps="episode")
-    tally = bench.workers[0].work(bench.replies[0]).tally
-    assert (tally.steps, [episode.length for episode in tally.episodes]) == (8, [3, 5])
+    stats = bench.workers[0].work(bench.replies[0]).stats
+    assert (stats.steps, [episode.length for episode in stats.episodes]) == (8, [3, 5])
 
 
 @pytest.mark.parametrize(("time_limit", "value"), [(True, 10), (False, (1 + 1.9 + 2.71) / 3)])

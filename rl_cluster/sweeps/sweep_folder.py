@@ -9,7 +9,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job import EvaluationSettings, Job, Stop
 from rl_cluster.job_file import PYTHON_OBJECT, mode_of_copy, plain, read_settings, with_overrides
 from rl_cluster.runs.files import as_json, read_json, write_atomically, write_settings
-from rl_cluster.runs.folder import JOB, SUMMARY
+from rl_cluster.runs.run_folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
 from rl_cluster.secrecy import redacted
 from rl_cluster.sweeps.defaults import Defaults, differences

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.dense import Memory
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.agent.network import Network
-from rl_cluster.envs.batch import EnvBatch, Step
+from rl_cluster.envs.env_batch import EnvBatch, Step
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, NonFinite
+from rl_cluster.networks.dense import Memory
+from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.network import Network
 
 MAX_EPISODE_STEPS = 100_000
 MAX_ROLLOUT_BYTES = 4 * 2**30

@@ -17,18 +17,18 @@ import numpy as np
 import ray
 from gymnasium import spaces
 
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.rollout import Episode, check_return
 from rl_cluster.cluster.actors import pack, unpacked
 from rl_cluster.cluster.capacity import shortage
-from rl_cluster.envs.batch import info_numbers
+from rl_cluster.envs.env_batch import info_numbers
 from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Episode, check_return
 from rl_cluster.runs.signals import accept_sigterm
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Tally
-from rl_cluster.training.parcel import Parcel
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, WorkerStats
+from rl_cluster.training.packed_plan import PackedPlan
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.screening import Screen
 from rl_cluster.training.server import ParameterServer
@@ -74,10 +74,10 @@ def simple_spaces(network: Network) -> tuple[Any, Any]:
 class Ledger:
     """What the environments of one env runner share: the plan, the normaliser, and what they have seen."""
 
-    def __init__(self, parcel: Parcel, worker: int, generation: int) -> None:
+    def __init__(self, packed: PackedPlan, worker: int, generation: int) -> None:
         accept_sigterm()
         self._context = contextlib.ExitStack()  # For as long as the process lives.
-        self.plan = plan = self._context.enter_context(unpacked(parcel))
+        self.plan = plan = self._context.enter_context(unpacked(packed))
         self.network = Network(plan.architecture)
         self._screen = Screen(self.network.observations, normalises=True)
         self.rng, self.indices = plan.rng(generation, worker, 0), count(plan.env_index(worker))
@@ -89,19 +89,19 @@ class Ledger:
         self.episodes: list[Episode] = []
         self.seconds = 0.0
 
-    def exchange(self, statistics: Statistics) -> Tally:
+    def exchange(self, statistics: Statistics) -> WorkerStats:
         """Takes the latest statistics, and hands over all that was seen since the last call."""
         self.network.normaliser.load(statistics)
         own = {"rewards": Moments.of(np.array(self.rewards))}
-        tally = Tally(
+        stats = WorkerStats(
             steps=len(self.rewards), episodes=self.episodes, statistics=own, seconds={"environment": self.seconds}
         )
         if self.plan.job.normalize_observations and self.vectors:
             seen = np.stack(self.vectors)
-            self._screen.begin(statistics, tally)
+            self._screen.begin(statistics, stats)
             self._screen.observations({VECTOR: seen}, np.ones(seen.shape[:2], bool))
         self._begin()
-        return tally
+        return stats
 
 
 class SimpleEnv(gymnasium.Env):
@@ -147,13 +147,13 @@ class SimpleEnv(gymnasium.Env):
 _ledgers: list[Ledger] = []  # An env runner is a process, and has one.
 
 
-def _make_env(parcel: Parcel, generation: int, context: Any) -> SimpleEnv:
+def _make_env(packed: PackedPlan, generation: int, context: Any) -> SimpleEnv:
     if not _ledgers:
-        _ledgers.append(Ledger(parcel, context.worker_index - 1, generation))
+        _ledgers.append(Ledger(packed, context.worker_index - 1, generation))
     return SimpleEnv(_ledgers[0])
 
 
-def _exchange(statistics: Statistics, steps: int, runner: Any) -> Tally:
+def _exchange(statistics: Statistics, steps: int, runner: Any) -> WorkerStats:
     if steps:
         runner.sample(num_timesteps=steps)
     return _ledgers[0].exchange(statistics)
@@ -171,7 +171,7 @@ def places(network: Network) -> dict[str, np.ndarray]:
     # RLlib does not pad its choices to one width.
     outputs = np.arange(actions.numbers) if actions.numbers else np.flatnonzero(actions.exists)
     layers |= {"pi": [[part[..., outputs] for part in actor[-1]]], "vf": [[part[..., -1:] for part in critic[-1]]]}
-    found = {"pi.log_std": everywhere[network.spreads]}
+    found = {"pi.log_std": everywhere[network.log_stds]}
     for name, stack in layers.items():
         for depth, (matrix, bias) in enumerate(stack):
             found |= {f"{name}.net.mlp.{2 * depth}.weight": matrix.T, f"{name}.net.mlp.{2 * depth}.bias": bias}
@@ -240,16 +240,16 @@ class Trainer:
         self._context = contextlib.ExitStack()
         self._sequence = count(1)
 
-    def start(self, parcel: Parcel, snapshot: Snapshot) -> None:
+    def start(self, packed: PackedPlan, snapshot: Snapshot) -> None:
         import torch  # noqa: F401  Before the plan opens, so that torch's threads are limited too.
         from ray.tune import register_env
 
-        self.plan = plan = self._context.enter_context(unpacked(parcel))
+        self.plan = plan = self._context.enter_context(unpacked(packed))
         network, generation = Network(plan.architecture), snapshot.record["generation"]
         self.places, config = places(network), configuration(plan, network, generation)
         # The registry is shared by all the runs on a cluster.
         name = f"rl_cluster-{ray.get_runtime_context().get_actor_id()}"
-        register_env(name, partial(_make_env, parcel, generation))
+        register_env(name, partial(_make_env, packed, generation))
         # Left alone, it makes a folder under ~/ray_results.
         quiet = type(config.algo_class.__name__, (config.algo_class,), {"_setup_logdir": lambda self: None})
         self.algorithm = algorithm = quiet(config.environment(name))
@@ -286,36 +286,36 @@ class Trainer:
                     state[name][0 if name == "step" else place] = value.numpy()
         return weights, state
 
-    def _exchange(self, statistics: Statistics, steps: int = 0) -> list[Tally]:
-        tallies = self.algorithm.env_runner_group.foreach_env_runner(
+    def _exchange(self, statistics: Statistics, steps: int = 0) -> list[WorkerStats]:
+        parts = self.algorithm.env_runner_group.foreach_env_runner(
             partial(_exchange, statistics, steps), local_env_runner=False, timeout_seconds=sample_seconds(self.plan)
         )
-        if len(tallies) < self.plan.job.worker_range[0]:
+        if len(parts) < self.plan.job.worker_range[0]:
             raise RunFailed("an env runner died, or hung for longer than step_timeout allows")
-        return tallies
+        return parts
 
     def iterate(self, reply: Reply) -> Push:
-        plan, started, statistics, tallies = self.plan, perf_counter(), reply.context.statistics, []
+        plan, started, statistics, parts = self.plan, perf_counter(), reply.context.statistics, []
         if self._normalises and VECTOR not in statistics:  # Weights learned on raw inputs would not fit the normaliser.
-            tallies = self._exchange(statistics, min(FIRST_SAMPLE_STEPS, plan.rollout_steps * plan.envs_per_worker))
-            statistics = reduce(merged, (tally.statistics for tally in tallies), statistics)
-        tallies += self._exchange(statistics)
+            parts = self._exchange(statistics, min(FIRST_SAMPLE_STEPS, plan.rollout_steps * plan.envs_per_worker))
+            statistics = reduce(merged, (stats.statistics for stats in parts), statistics)
+        parts += self._exchange(statistics)
         theirs = self.algorithm.train().get("learners", {}).get(MODULE, {})
-        tallies += self._exchange(statistics)
-        environment = sum(tally.seconds["environment"] for tally in tallies) / plan.job.worker_range[0]
-        tally = Tally(
-            steps=sum(tally.steps for tally in tallies),
-            episodes=[episode for tally in tallies for episode in tally.episodes],
-            statistics=reduce(merged, (tally.statistics for tally in tallies)),
+        parts += self._exchange(statistics)
+        environment = sum(stats.seconds["environment"] for stats in parts) / plan.job.worker_range[0]
+        stats = WorkerStats(
+            steps=sum(stats.steps for stats in parts),
+            episodes=[episode for stats in parts for episode in stats.episodes],
+            statistics=reduce(merged, (stats.statistics for stats in parts)),
             losses={
                 ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))
             },
             seconds={"environment": environment, "gradient": perf_counter() - started - environment},
-            incidents=[incident for tally in tallies for incident in tally.incidents],
+            incidents=[incident for stats in parts for incident in stats.incidents],
         )
-        tally.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
+        stats.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
         payload = self._saved(reply.weights)
-        return Push(0, 0, next(self._sequence), reply.generation, reply.context.version, payload, tally)
+        return Push(0, 0, next(self._sequence), reply.generation, reply.context.version, payload, stats)
 
     def close(self) -> None:
         self._context.close()
@@ -328,13 +328,13 @@ class RllibTeam:
         self.plan = plan
         self.incidents: list[dict[str, Any]] = []
         self.trainer: Any = None
-        self._parcel = pack(plan)
+        self._packed = pack(plan)
 
     def start(self, snapshot: Snapshot) -> None:
         self.close()
         self.server = ParameterServer(self.plan, snapshot)
         self.trainer = ray.remote(num_cpus=0)(Trainer).remote()
-        self._call = self.trainer.start.remote(self._parcel, snapshot)
+        self._call = self.trainer.start.remote(self._packed, snapshot)
 
     def advance(self, seconds: float = POLL_SECONDS) -> Status:
         if not self.server.stop_reason and ray.wait([self._call], timeout=seconds)[0]:

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.cluster.contents import chosen_paths, uses_workdir
-from rl_cluster.cluster.handover import listed_values
 from rl_cluster.job import Job
 from rl_cluster.job_file import mode_of_copy
 from rl_cluster.runs.files import FOLDER_MODES, restore_folders
 from rl_cluster.secrecy import spells_out_secret
+from rl_cluster.service.contents import chosen_paths, uses_workdir
+from rl_cluster.service.handover import listed_values
 from rl_cluster.variables import substituted, variables_in
 
 PACKAGE = Path(__file__).parents[1]

@@ -6,14 +6,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.distribution import Exploration
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.loading import working_in
 from rl_cluster.job_file import read_settings, refuse_lost_objects
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.distribution import Exploration
+from rl_cluster.networks.network import Network
+from rl_cluster.policy.policy import Policy
 from rl_cluster.runs.checkpoints import Checkpoint
-from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.selection import Selection, Wanted, select_checkpoint
 
 

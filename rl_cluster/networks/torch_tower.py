@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.dense import ACTIVATIONS, DenseShape, Memory, run_dense
-from rl_cluster.agent.normaliser import Normaliser, standardised
-from rl_cluster.agent.trunks import Trunk
 from rl_cluster.envs.observations import VECTOR, Features
 from rl_cluster.errors import JobError
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.dense import ACTIVATIONS, DenseShape, Memory, run_dense
+from rl_cluster.networks.normaliser import Normaliser, standardised
+from rl_cluster.networks.trunks import Trunk
 
 
 def require_cuda() -> None:
@@ -120,10 +120,10 @@ class TorchTower:
             self._transposed: Any = None
         return outputs.numpy(force=True), state
 
-    def backward(self, slopes: np.ndarray, gradient: np.ndarray) -> None:
+    def backward(self, gradients: np.ndarray, gradient: np.ndarray) -> None:
         tensors, views = self._trained(torch.from_numpy(gradient))
         parts = torch.autograd.grad(
-            self.tracked, tensors, self._tensor(slopes), retain_graph=True, materialize_grads=True
+            self.tracked, tensors, self._tensor(gradients), retain_graph=True, materialize_grads=True
         )
         for view, part in zip(views, parts, strict=True):
             view.copy_(part)

@@ -34,7 +34,7 @@ def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> 
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Read at import: keeps Ray on loopback.
         "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],  # Jobs run `python`.
     }
-    from rl_cluster.cluster.jobs import Service
+    from rl_cluster.service.client import Service
 
     with tempfile.TemporaryDirectory(prefix="rl-", dir="/tmp") as scratch:
         # Each worker opens Ray's folder to all users, so it lies inside a private one.

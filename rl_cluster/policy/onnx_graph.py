@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_cluster.agent.distribution import ILLEGAL
-from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.observations import MASK, VECTOR
 from rl_cluster.envs.spaces import Leaf, leaves_of
+from rl_cluster.networks.distribution import ILLEGAL
+from rl_cluster.policy.policy import Policy
 
 # The noise of a policy that samples, named for the ONNX operators that draw it.
 UNIFORM, NORMAL = "RandomUniform", "RandomNormal"
@@ -37,7 +37,7 @@ class PolicyGraph(nn.Module):
         seen = [self.port(leaf) for leaf in self.observations.leaves]
         self.input_names = seen + [name for name in self.masks if name not in seen] + ["state"] * recurrent
         self.output_names = [self.port(leaf, "action") for leaf, _ in self.actions.columns] + ["next_state"] * recurrent
-        self.std = np.exp(network.weights[network.spreads])
+        self.std = np.exp(network.weights[network.log_stds])
         # The first uniform number decides whether to explore, and each logit has one of the others.
         widths = {UNIFORM: self.actions.groups and 1 + self.actions.exists.size, NORMAL: self.actions.numbers}
         self.noise = {name: width for name, width in widths.items() if width and not policy.greedy}

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from rl_cluster.agent.dense import Memory
-from rl_cluster.agent.distribution import Distribution, Exploration
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.normaliser import return_scale
 from rl_cluster.envs.actions import flat_mask, stacked_masks
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.envs.spaces import check_tuples
 from rl_cluster.errors import JobError, NonFinite
 from rl_cluster.maths.moments import Statistics
+from rl_cluster.networks.dense import Memory
+from rl_cluster.networks.distribution import Distribution, Exploration
+from rl_cluster.networks.network import Network
+from rl_cluster.networks.normaliser import return_scale
 
 
 class Policy:

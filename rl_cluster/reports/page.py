@@ -13,15 +13,15 @@ import matplotlib
 
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import read_settings
+from rl_cluster.reports.charts import MOST_CURVES, STYLE, Chart, Series, curves, effects
 from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
-from rl_cluster.runs.folder import JOB, SUMMARY, read_metrics, read_summary
+from rl_cluster.runs.run_folder import JOB, SUMMARY, read_metrics, read_summary
 from rl_cluster.secrecy import redacted, remember_literals, shown
-from rl_cluster.sweeps.charts import MOST_CURVES, STYLE, Chart, Series, curves, effects
 from rl_cluster.sweeps.design import label
-from rl_cluster.sweeps.folder import is_sweep, last_written_by_first_release, read_index
 from rl_cluster.sweeps.identity import ADJUSTABLE, ENVIRONMENT, environment_of
 from rl_cluster.sweeps.ranking import FIRST_RELEASE_SCORES, Row, table
+from rl_cluster.sweeps.sweep_folder import is_sweep, last_written_by_first_release, read_index
 
 BEST_COLUMNS = ("score", "95% interval", "episodes", "at step", "actions", "means of info")
 FINAL_EVALUATION = {"due": "the last weights have not been evaluated yet", "failed": "the final evaluation failed"}

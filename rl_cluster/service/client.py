@@ -21,15 +21,15 @@ import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
-from rl_cluster.cluster.entry import CONTINUATION, LINK, VALUES_KEY
-from rl_cluster.cluster.handover import listed_values
-from rl_cluster.cluster.shipping import runtime_env
-from rl_cluster.cluster.submission import Submission, checked_resume
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import make_job, parse_overrides
-from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.storage import READERS, Source, Stored
+from rl_cluster.service.entry import CONTINUATION, LINK, VALUES_KEY
+from rl_cluster.service.handover import listed_values
+from rl_cluster.service.shipping import runtime_env
+from rl_cluster.service.submission import Submission, checked_resume
 from rl_cluster.variables import variables_in
 
 SAVE_SECONDS = 60  # How long a stopped job may take to save before Ray kills it.
@@ -107,7 +107,7 @@ class Service(JobSubmissionClient):
                 env["env_vars"][VALUES_KEY] = self._deposit(json.dumps(values).encode())
             env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"] = str(SAVE_SECONDS)
             address = ["--address", "auto"] if words and (job.workers or job.tune is not None) else []
-            command = shlex.join(["exec", "python", "-m", "rl_cluster.cluster.entry", *words, *address])
+            command = shlex.join(["exec", "python", "-m", "rl_cluster.service.entry", *words, *address])
             metadata = {LINK: words[0]} if words else None
             return self.submit_job(entrypoint=command, submission_id=ray_id, runtime_env=env, metadata=metadata)
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_cluster.agent.dense import Memory
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.agent.graph import NORMAL, SMALLEST_UNIFORM, UNIFORM, PolicyGraph
-from rl_cluster.agent.network import Network
-from rl_cluster.agent.policy import Policy
 from rl_cluster.envs.observations import MASK, VECTOR
 from rl_cluster.envs.spaces import Leaf
 from rl_cluster.errors import RunFailed
+from rl_cluster.networks.dense import Memory
+from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.network import Network
+from rl_cluster.policy.onnx_graph import NORMAL, SMALLEST_UNIFORM, UNIFORM, PolicyGraph
+from rl_cluster.policy.policy import Policy
 
 CHECKED_BATCHES = (1, 7, 32)
 TOLERANCE = 1e-5

@@ -13,7 +13,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job import Job
 from rl_cluster.job_file import READ_BITS
 from rl_cluster.runs.files import FOLDER_MODES
-from rl_cluster.runs.folder import JOB
+from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.storage import CODE
 from rl_cluster.variables import substituted
 

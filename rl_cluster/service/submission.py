@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_cluster.cluster.handover import listed_values
-from rl_cluster.cluster.shipping import SHIPPED_CODE
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, readers_within, with_overrides
-from rl_cluster.runs.folder import JOB, SUMMARY, read_summary
+from rl_cluster.runs.run_folder import JOB, SUMMARY, read_summary
 from rl_cluster.runs.storage import Source
 from rl_cluster.runs.store import refuse_password
+from rl_cluster.service.handover import listed_values
+from rl_cluster.service.shipping import SHIPPED_CODE
 
 INIT_FROM = ".init_from"
 
@@ -28,7 +28,7 @@ class Submission(NamedTuple):
 
 def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path | None = None) -> tuple[Job, Any]:
     """The job, and its design if it is a sweep."""
-    from rl_cluster.sweeps.folder import design_for
+    from rl_cluster.sweeps.sweep_folder import design_for
 
     given = with_overrides(settings, overrides)
     refuse_password(str(given.get("storage")))
@@ -43,7 +43,7 @@ def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path
 def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
     """Refuses what the head would, since there a refusal would mark the run as failed."""
     from rl_cluster.runs.preparation import stored_job
-    from rl_cluster.sweeps.folder import INDEX, is_sweep, refuse_changed_variables
+    from rl_cluster.sweeps.sweep_folder import INDEX, is_sweep, refuse_changed_variables
 
     files, new_limits = source.files(), any(key.partition(".")[0] == "stop" for key in overrides)
     if JOB not in files:
@@ -83,7 +83,7 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
             if unset := sorted(job.variables().keys() - os.environ.keys()):
                 print(f"{unset[0]} is not set here, so the cluster will check the environment")
             elif design:
-                from rl_cluster.cluster.sweeping import check_environments
+                from rl_cluster.sweeps.checking import check_environments
 
                 check_environments(design)
             else:

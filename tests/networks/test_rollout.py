@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rl_cluster.agent.dense import Memory
 from rl_cluster.errors import NonFinite
+from rl_cluster.networks.dense import Memory
 from tests.collecting import collecting
 from tests.probes import Clock, Cue
 

@@ -6,13 +6,13 @@ import shutil
 import sys
 from contextlib import suppress
 
-from rl_cluster.cluster.contents import runs_on_head
-from rl_cluster.cluster.handover import collect_from_submitter
-from rl_cluster.cluster.shipping import PACKAGE, SHIPPED_CODE, SHIPPED_MODES
-from rl_cluster.cluster.submission import INIT_FROM
 from rl_cluster.errors import JobError
 from rl_cluster.runs.files import read_json, restore_folders
 from rl_cluster.runs.storage import CODE, Stored, copy_home
+from rl_cluster.service.contents import runs_on_head
+from rl_cluster.service.handover import collect_from_submitter
+from rl_cluster.service.shipping import PACKAGE, SHIPPED_CODE, SHIPPED_MODES
+from rl_cluster.service.submission import INIT_FROM
 
 LINK = "rl-cluster"
 # Ray logs a job's command line, so the words of a continuation, which may hold a secret, come in this file.

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.dense import Memory
-from rl_cluster.agent.rollout import Rollout
 from rl_cluster.envs.observations import Features
+from rl_cluster.networks.dense import Memory
+from rl_cluster.rollout import Rollout
 
 
 class Batch(NamedTuple):
     features: Features
     memory: Memory | None
     actions: np.ndarray
-    shares: np.ndarray  # Each row's weight in the loss; 0 for a step that is not real.
+    sample_weights: np.ndarray  # Each row's weight in the loss; 0 for a step that is not real.
     log_probs: np.ndarray  # Under the policy that acted.
     advantages: np.ndarray
     targets: np.ndarray
@@ -26,9 +26,11 @@ class Batch(NamedTuple):
         # the actions would bias the gradient.
         count = rollout.real[0].sum() if whole_episodes else rollout.real.sum()
         features = {name: value.reshape(rows, *value.shape[2:]) for name, value in rollout.features.items()}
-        shares = (rollout.real.ravel() / max(count, 1)).astype(np.float32)
+        sample_weights = (rollout.real.ravel() / max(count, 1)).astype(np.float32)
         unknown = np.zeros(rows, np.float32)
-        return Batch(features, rollout.memory, rollout.actions.reshape(rows, -1), shares, unknown, unknown, unknown)
+        return Batch(
+            features, rollout.memory, rollout.actions.reshape(rows, -1), sample_weights, unknown, unknown, unknown
+        )
 
     def epochs(self, count: int, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
         for _ in range(count):
@@ -37,17 +39,17 @@ class Batch(NamedTuple):
     def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
         """One epoch, in parts of about `size` steps. A recurrent network gets whole sequences."""
         memory = self.memory
-        parts = max(1, round(np.count_nonzero(self.shares) / size))
+        parts = max(1, round(np.count_nonzero(self.sample_weights) / size))
         if memory is None or memory.starts is None:
-            for rows in np.array_split(rng.permutation(self.shares.nonzero()[0]), parts):
+            for rows in np.array_split(rng.permutation(self.sample_weights.nonzero()[0]), parts):
                 yield self._rows(rows, None)
             return
-        grid = np.arange(len(self.shares)).reshape(memory.starts.shape)
-        used = np.flatnonzero(self.shares[grid].any(0))
+        grid = np.arange(len(self.sample_weights)).reshape(memory.starts.shape)
+        used = np.flatnonzero(self.sample_weights[grid].any(0))
         for columns in np.array_split(rng.permutation(used), min(parts, len(used))):
             yield self._rows(grid[:, columns].ravel(), Memory(memory.state[columns], memory.starts[:, columns]))
 
     def _rows(self, rows: np.ndarray, memory: Memory | None) -> "Batch":
         features = {name: value.take(rows, 0) for name, value in self.features.items()}
-        actions, shares, *rest = (value.take(rows, 0) for value in self[2:])  # type: ignore[union-attr]
-        return Batch(features, memory, actions, shares / shares.sum(), *rest)
+        actions, sample_weights, *rest = (value.take(rows, 0) for value in self[2:])  # type: ignore[union-attr]
+        return Batch(features, memory, actions, sample_weights / sample_weights.sum(), *rest)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rl_cluster.agent.normaliser import CLIP, Normaliser
 from rl_cluster.envs.observations import VECTOR, ObservationCodec
 from rl_cluster.maths.moments import EMPTY
+from rl_cluster.networks.normaliser import CLIP, Normaliser
 
 
 @pytest.mark.filterwarnings("error")

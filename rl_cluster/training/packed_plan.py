@@ -13,7 +13,7 @@ from rl_cluster.training.plan import Plan
 from rl_cluster.training.threads import compute_threads
 
 
-class Parcel(NamedTuple):
+class PackedPlan(NamedTuple):
     """The plan may name the user's classes, so it opens only after their folders are on the path."""
 
     workdir: str
@@ -21,9 +21,9 @@ class Parcel(NamedTuple):
     plan: bytes
 
 
-def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> Parcel:
+def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> PackedPlan:
     try:
-        return Parcel(plan.job.workdir, list(sys.path), dumps(plan))
+        return PackedPlan(plan.job.workdir, list(sys.path), dumps(plan))
     except Exception as error:
         raise JobError(
             f"the job cannot be sent to the workers ({error}); make such objects inside the environment"
@@ -31,10 +31,10 @@ def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> Parcel:
 
 
 @contextlib.contextmanager
-def unpacked_in(workdir: str, parcel: Parcel) -> Iterator[Plan]:
-    sys.path += [entry for entry in parcel.import_path if entry not in sys.path]
+def unpacked_in(workdir: str, packed: PackedPlan) -> Iterator[Plan]:
+    sys.path += [entry for entry in packed.import_path if entry not in sys.path]
     with working_in(workdir):
-        plan = pickle.loads(parcel.plan)
+        plan = pickle.loads(packed.plan)
         plan = dataclasses.replace(plan, job=plan.job.model_copy(update={"workdir": workdir}))
         with compute_threads(plan.job, plan.architecture.needs_torch):
             yield plan

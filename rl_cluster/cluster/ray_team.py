@@ -51,7 +51,7 @@ class RayTeam:
         self.incidents: list[dict[str, Any]] = []
         self.server: Any = None
         self.slots: dict[int, Slot] = {}
-        self._parcel = pack(plan)
+        self._packed = pack(plan)
         self._incarnations: dict[int, count] = defaultdict(count)
         self._lost_nodes = 0
         self._was_whole = False
@@ -70,7 +70,7 @@ class RayTeam:
         self._generation = snapshot.record["generation"]
         self.slots = self.slots or {index: self._new_slot(index) for index in range(most)}
         with contextlib.suppress(ServerLost):  # The next poll finds that out too, where the driver expects it.
-            self._ask(self.server.start.remote(self._parcel, snapshot, expected))
+            self._ask(self.server.start.remote(self._packed, snapshot, expected))
         for index in self.slots:
             self._run(index)
 
@@ -93,7 +93,7 @@ class RayTeam:
     def _run(self, index: int) -> None:
         slot = self.slots[index]
         slot.due_since = awake_time()
-        slot.running = slot.actor.run.remote(self.server, self._parcel, index, slot.incarnation, self._generation)
+        slot.running = slot.actor.run.remote(self.server, self._packed, index, slot.incarnation, self._generation)
 
     def _ask(self, call: Any) -> Any:
         try:

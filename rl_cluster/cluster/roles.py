@@ -14,10 +14,10 @@ def team_for(plan: Plan, spares: dict[str, list[Any]] | None = None) -> Team:
     if not plan.job.workers:
         return LocalTeam(plan)
     if plan.job.preset.by_rllib:
-        from rl_cluster.cluster.rllib import RllibTeam
+        from rl_cluster.cluster.rllib_team import RllibTeam
 
         return RllibTeam(plan)
-    from rl_cluster.cluster.team import RayTeam
+    from rl_cluster.cluster.ray_team import RayTeam
 
     return RayTeam(plan, spares)
 

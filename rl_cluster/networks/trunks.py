@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_cluster.agent.architecture import Architecture
 from rl_cluster.envs.loading import check_arguments, resolve, users_code
 from rl_cluster.envs.observations import VECTOR, ObservationCodec
 from rl_cluster.envs.spaces import assemble
 from rl_cluster.errors import JobError
+from rl_cluster.networks.architecture import Architecture
 from rl_cluster.variables import expanded
 
 

@@ -32,20 +32,20 @@ class Distribution:
         self.means, self.log_std = outputs[:, split : codec.outputs], log_std
 
     @cached_property
-    def log_chances(self) -> np.ndarray:
+    def log_probabilities(self) -> np.ndarray:
         # Options go first: NumPy reduces a short last axis many times more slowly.
         shifted = np.ascontiguousarray(self.logits.transpose(2, 0, 1))
         shifted = shifted - shifted.max(0)
         return shifted - np.log(np.exp(shifted).sum(0))
 
     @cached_property
-    def chances(self) -> np.ndarray:
+    def probabilities(self) -> np.ndarray:
         """[options, rows, groups]"""
-        return np.exp(self.log_chances)
+        return np.exp(self.log_probabilities)
 
     @cached_property
     def _choice_entropy(self) -> np.ndarray:
-        return -(self.chances * self.log_chances).sum(0)
+        return -(self.probabilities * self.log_probabilities).sum(0)
 
     def _picked(self, actions: np.ndarray) -> np.ndarray:
         return np.arange(self.logits.shape[2], dtype=np.float32)[:, None, None] == actions[:, : self.groups]
@@ -78,7 +78,7 @@ class Distribution:
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         total = np.zeros(len(actions), np.float32)
         if self.groups:
-            total += (self.log_chances * self._picked(actions)).sum(0).sum(1)
+            total += (self.log_probabilities * self._picked(actions)).sum(0).sum(1)
         if self.numbers:
             deviations = self._deviations(actions)
             total -= 0.5 * np.einsum("ij,ij->i", deviations, deviations) + (self.log_std + HALF_LOG_TAU).sum()
@@ -93,20 +93,22 @@ class Distribution:
         gaps = np.exp(2 * old.log_std) + np.square(old.means - self.means)
         total = (self.log_std - old.log_std + 0.5 * gaps * np.exp(-2 * self.log_std) - 0.5).sum(1)
         if self.groups:
-            total += (old.chances * (old.log_chances - self.log_chances)).sum(0).sum(1)
+            total += (old.probabilities * (old.log_probabilities - self.log_probabilities)).sum(0).sum(1)
         return total
 
     def _parameters(self, logits: np.ndarray | None, *numbers: np.ndarray) -> np.ndarray:
         choices = [] if logits is None else [logits.transpose(1, 2, 0).reshape(logits.shape[1], -1)]
         return np.concatenate([*choices, *numbers], 1)
 
-    def slopes(self, actions: np.ndarray, by_log_prob: np.ndarray, by_entropy: np.ndarray | None = None) -> np.ndarray:
+    def gradients(
+        self, actions: np.ndarray, by_log_prob: np.ndarray, by_entropy: np.ndarray | None = None
+    ) -> np.ndarray:
         """The derivative of Σ by_log_prob · log π(actions) + by_entropy · entropy."""
         logits, numbers = None, []
         if self.groups:
-            logits = by_log_prob[:, None] * (self._picked(actions) - self.chances)
+            logits = by_log_prob[:, None] * (self._picked(actions) - self.probabilities)
             if by_entropy is not None:
-                logits -= by_entropy[:, None] * self.chances * (self.log_chances + self._choice_entropy)
+                logits -= by_entropy[:, None] * self.probabilities * (self.log_probabilities + self._choice_entropy)
         if self.numbers:
             deviations = self._deviations(actions)
             weighted = by_log_prob[:, None] * deviations
@@ -114,10 +116,10 @@ class Distribution:
             numbers = [weighted * np.exp(-self.log_std), weighted * deviations + direct[:, None]]
         return self._parameters(logits, *numbers)
 
-    def kl_slopes(self, old: "Distribution") -> np.ndarray:
+    def kl_gradients(self, old: "Distribution") -> np.ndarray:
         """The derivative of each row's KL(old ‖ self)."""
         precision, gap = np.exp(-2 * self.log_std), self.means - old.means
-        logits = self.chances - old.chances if self.groups else None
+        logits = self.probabilities - old.probabilities if self.groups else None
         return self._parameters(logits, gap * precision, 1 - (np.exp(2 * old.log_std) + gap * gap) * precision)
 
     def fisher(self, tangent: np.ndarray) -> np.ndarray:
@@ -125,12 +127,12 @@ class Distribution:
         split = tangent.shape[1] - 2 * self.numbers
         logits = None
         if self.groups:
-            weighted = self.chances * tangent[:, :split].reshape(self.logits.shape).transpose(2, 0, 1)
-            logits = weighted - self.chances * weighted.sum(0)
-        means, spreads = np.hsplit(tangent[:, split:], 2)
-        return self._parameters(logits, means * np.exp(-2 * self.log_std), 2 * spreads)
+            weighted = self.probabilities * tangent[:, :split].reshape(self.logits.shape).transpose(2, 0, 1)
+            logits = weighted - self.probabilities * weighted.sum(0)
+        means, log_stds = np.hsplit(tangent[:, split:], 2)
+        return self._parameters(logits, means * np.exp(-2 * self.log_std), 2 * log_stds)
 
     def gaps(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Reading the logits of one choice as action values: each action's less the best one's, and its derivative."""
-        slopes = self._parameters(self._picked(actions).astype(np.float32) - self._picked(self.mode()))
-        return (self.logits[:, 0] * slopes).sum(1), slopes
+        gradients = self._parameters(self._picked(actions).astype(np.float32) - self._picked(self.mode()))
+        return (self.logits[:, 0] * gradients).sum(1), gradients

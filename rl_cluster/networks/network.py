@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.architecture import Architecture
-from rl_cluster.agent.dense import DenseTower, Memory
-from rl_cluster.agent.distribution import Distribution
-from rl_cluster.agent.normaliser import Normaliser
 from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.errors import JobError
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.dense import DenseTower, Memory
+from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.normaliser import Normaliser
 
 MAX_WEIGHTS = 200_000_000
 
@@ -43,7 +43,7 @@ class Network:
         heads = [self.actions.outputs + architecture.shared] + [1] * (architecture.critic and not architecture.shared)
         self.towers: list[Any]
         if use_torch or architecture.needs_torch or device != "cpu":
-            from rl_cluster.agent.torch_tower import TorchTower
+            from rl_cluster.networks.torch_tower import TorchTower
 
             self.towers = [
                 TorchTower(architecture, self.normaliser, outputs, device, workdir, seed + i)
@@ -54,9 +54,9 @@ class Network:
         self.size = sum(tower.size for tower in self.towers) + self.actions.numbers
         if self.size > MAX_WEIGHTS:
             raise JobError(f"the network has {self.size:,} weights; the limit is {MAX_WEIGHTS:,}")
-        self.spreads = slice(self.towers[0].size, self.towers[0].size + self.actions.numbers)
-        self.actor, self.critic = slice(0, self.spreads.stop), slice(self.spreads.stop, self.size)
-        self._places = [slice(0, self.spreads.start), self.critic]
+        self.log_stds = slice(self.towers[0].size, self.towers[0].size + self.actions.numbers)
+        self.actor, self.critic = slice(0, self.log_stds.stop), slice(self.log_stds.stop, self.size)
+        self._places = [slice(0, self.log_stds.start), self.critic]
         self.state_size = sum(tower.state_size for tower in self.towers)
         self.weights = np.zeros(self.size, np.float32)
 
@@ -113,26 +113,26 @@ class Network:
         policy: Any = outputs[0]
         value: Any = outputs[0] if self.architecture.shared else outputs[1]
         if actor:
-            policy = Distribution(self.actions, policy, self.weights[self.spreads].copy(), features.get(MASK))
+            policy = Distribution(self.actions, policy, self.weights[self.log_stds].copy(), features.get(MASK))
         return Outputs(policy, None if value is None else value[:, -1], np.hstack(states) if memory else None)
 
-    def backward(self, policy_slopes: np.ndarray | None, value_slopes: np.ndarray | None = None) -> np.ndarray:
+    def backward(self, policy_gradients: np.ndarray | None, value_gradients: np.ndarray | None = None) -> np.ndarray:
         """The gradient, from the loss's derivatives by the distribution's parameters and by the values."""
         gradient = np.zeros(self.size, np.float32)
-        if policy_slopes is not None:
-            slopes = policy_slopes[:, : self.actions.outputs]
+        if policy_gradients is not None:
+            gradients = policy_gradients[:, : self.actions.outputs]
             if self.actions.numbers:
-                gradient[self.spreads] = policy_slopes[:, self.actions.outputs :].sum(0)
+                gradient[self.log_stds] = policy_gradients[:, self.actions.outputs :].sum(0)
             if self.architecture.shared:
-                slopes = np.column_stack(
-                    [slopes, np.zeros(len(slopes), np.float32) if value_slopes is None else value_slopes]
+                gradients = np.column_stack(
+                    [gradients, np.zeros(len(gradients), np.float32) if value_gradients is None else value_gradients]
                 )
-            self.towers[0].backward(slopes, gradient[self._places[0]])
-        if value_slopes is not None and not self.architecture.shared:
-            self.towers[1].backward(value_slopes[:, None], gradient[self.critic])
+            self.towers[0].backward(gradients, gradient[self._places[0]])
+        if value_gradients is not None and not self.architecture.shared:
+            self.towers[1].backward(value_gradients[:, None], gradient[self.critic])
         return gradient
 
     def tangent(self, direction: np.ndarray) -> np.ndarray:
         """How the distribution's parameters change as the policy's weights move along `direction`."""
         change = self.towers[0].tangent(direction[self._places[0]])[:, : self.actions.outputs]
-        return np.hstack([change, np.broadcast_to(direction[self.spreads], (len(change), self.actions.numbers))])
+        return np.hstack([change, np.broadcast_to(direction[self.log_stds], (len(change), self.actions.numbers))])

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_cluster.agent.architecture import Architecture
 from rl_cluster.envs.observations import Features
+from rl_cluster.networks.architecture import Architecture
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": lambda x: np.tanh(x, out=x),
     "relu": lambda x: np.maximum(x, 0, out=x),
 }
 # Each activation's derivative, from its output.
-SLOPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 1 - y * y, "relu": lambda y: y > 0}
+DERIVATIVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 1 - y * y, "relu": lambda y: y > 0}
 
 
 class Memory(NamedTuple):
@@ -71,7 +71,7 @@ class DenseTower:
     def __init__(self, architecture: Architecture, inputs: int, outputs: int) -> None:
         self.shape = DenseShape([inputs, *architecture.hidden, outputs], architecture.bias)
         self.size = self.shape.size
-        self.activation, self.slope = ACTIVATIONS[architecture.activation], SLOPES[architecture.activation]
+        self.activation, self.derivative = ACTIVATIONS[architecture.activation], DERIVATIVES[architecture.activation]
 
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
         return self.shape.initial(rng, output_gains)
@@ -92,21 +92,21 @@ class DenseTower:
             self.tracked = values
         return values[-1], None
 
-    def backward(self, slopes: np.ndarray, gradient: np.ndarray) -> None:
+    def backward(self, gradients: np.ndarray, gradient: np.ndarray) -> None:
         """From the loss's derivative by the last tracked outputs, fills in its derivative by the weights."""
-        ones = np.ones(len(slopes), np.float32)
+        ones = np.ones(len(gradients), np.float32)
         for depth, (matrix, bias) in reversed(list(enumerate(self.shape.views(gradient)))):
-            np.matmul(self.tracked[depth].T, slopes, out=matrix)
+            np.matmul(self.tracked[depth].T, gradients, out=matrix)
             if bias is not None:
-                np.matmul(ones, slopes, out=bias)
+                np.matmul(ones, gradients, out=bias)
             if depth:
-                slopes = np.dot(slopes, self.layers[depth][0].T)
-                slopes *= self.slope(self.tracked[depth])
+                gradients = np.dot(gradients, self.layers[depth][0].T)
+                gradients *= self.derivative(self.tracked[depth])
 
     def tangent(self, direction: np.ndarray) -> np.ndarray:
         """How the last tracked outputs change as the weights move along `direction`."""
         change: Any = None
         for depth, (matrix, bias) in enumerate(self.shape.views(direction)):
-            carried = (change * self.slope(self.tracked[depth])) @ self.layers[depth][0] if depth else 0
+            carried = (change * self.derivative(self.tracked[depth])) @ self.layers[depth][0] if depth else 0
             change = self.tracked[depth] @ matrix + carried + (0 if bias is None else bias)
         return change

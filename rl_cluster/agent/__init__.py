@@ -1,1 +1,0 @@
-"""Networks, action distributions, the policy and the rollout loop."""

@@ -1,0 +1,1 @@
+"""A trained policy, in Python and as an ONNX graph."""

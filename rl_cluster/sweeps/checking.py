@@ -1,0 +1,35 @@
+"""Tries out a sweep's environments before any trial starts."""
+
+import sys
+from typing import Any
+
+from rl_cluster.errors import RunFailed, import_extra
+from rl_cluster.job import Job
+from rl_cluster.presets import METHOD_KEYS
+from rl_cluster.runs.preparation import prepare
+from rl_cluster.sweeps.design import Design
+
+
+def check_environments(design: Design) -> list[Any]:
+    """Tries out each environment and network in the design, and returns the environments' registrations.
+
+    One that crashes is left to fail as a trial, so that the others still run.
+    """
+
+    def shape(job: Job) -> str:
+        return repr([item for item in job if not (item[0] in METHOD_KEYS and isinstance(item[1], float))])
+
+    if design.tune.search == "optuna":
+        import_extra("optuna", "search: optuna", "optuna")
+    specs, crashes = [], []
+    for job in {shape(job): job for job in design.jobs}.values():
+        try:
+            plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
+            specs += [plan.task.spec, plan.for_evaluation().task.spec]
+        except RunFailed as error:
+            crashes.append(error)
+    if not specs:
+        raise crashes[0]
+    if crashes:
+        print(f"some trials will fail: {crashes[0]}", file=sys.stderr)
+    return list({spec.id: spec for spec in specs if spec and spec.entry_point}.values())
