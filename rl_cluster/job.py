@@ -327,6 +327,10 @@ class Job(Section):
         return count, count
 
     @property
+    def inherits_log_std(self) -> bool:
+        return bool(self.init_from) and "log_std" not in self.network.model_fields_set
+
+    @property
     def evaluates(self) -> bool:
         return self.evaluation.seconds != 0
 
@@ -357,7 +361,10 @@ class Job(Section):
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""
         ignored = ignored_keys(self.algorithm, dict(self))
-        return {key: value for key, value in _spelt_out(self).items() if key not in ignored}
+        settings = {key: value for key, value in _spelt_out(self).items() if key not in ignored}
+        if self.inherits_log_std:
+            del settings["network"]["log_std"]
+        return settings
 
 
 def _spelt_out(value: Any) -> Any:

@@ -8,7 +8,7 @@ from rl_cluster.envs.loading import working_in
 from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
 from rl_cluster.evaluation.environment import checked_test, evaluation_job, first_scenario
-from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings
+from rl_cluster.job import ENVIRONMENT_KEYS, Job
 from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
 from rl_cluster.maths.moments import without
 from rl_cluster.networks.architecture import Architecture, design
@@ -64,7 +64,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         raise JobError("init_from: those weights need normalize_observations: true")
     network.load(source.snapshot.weights)
     weights = network.weights.copy()
-    if job.network.log_std != NetworkSettings().log_std:
+    if not job.inherits_log_std:
         weights[network.log_stds] = job.network.log_std
     return Prepared(*_with_digests(plan, Snapshot(weights, statistics)), source.skipped)
 

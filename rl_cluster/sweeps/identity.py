@@ -38,6 +38,7 @@ def _without_later_defaults(settings: Settings, first: Settings, defaults: Setti
 def point_identity(job: Job, values: Settings, ranges: Settings, defaults: Defaults) -> str:
     """The same for any two spellings of what a point of the grid trains."""
     settings = plain(job)
+    settings["network"]["log_std"] = job.network.log_std  # Release 0.1.0 wrote it beside init_from too.
     settings = _without_later_defaults(settings, defaults_of(settings, FIRST_DEFAULTS), defaults.of(settings))
     settings["wrappers"] = [
         {key: value for key, value in spelt.items() if key in ("name", "kwargs", *wrapper.model_fields_set)}

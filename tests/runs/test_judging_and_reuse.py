@@ -35,6 +35,10 @@ def test_init_from_takes_the_jobs_log_std_if_it_gives_one(train):
     assert spread(train(**job, init_from=source.path)) == pytest.approx(spread(source), rel=0.01)
     narrower = train(**job, init_from=source.path, network={"log_std": -4})
     assert spread(source) / spread(narrower) == pytest.approx(7.39, rel=0.01)
+    at_the_default = train(**job, init_from=source.path, network={"log_std": -0.5})
+    assert spread(at_the_default) > 3 * spread(source)
+    inherited = train(**job, init_from=source.path)
+    assert spread(train(inherited.path / "job.yaml")) == pytest.approx(spread(source), rel=0.01)
 
 
 def test_a_number_that_only_some_episodes_have_has_no_mean(train, capsys):
