@@ -171,7 +171,7 @@ class WorkerActor:
         while not reply.stop:
             started = perf_counter()
             with users_code(f"worker {worker.index}"):
-                push = worker.work(reply, pace.stretch)
+                push = worker.work(reply)
             worked = perf_counter()
             pace.worked(worked - started)
             if in_flight:

@@ -1,26 +1,21 @@
 """How a worker keeps busy when the server is far away or overloaded."""
 
-import math
 from collections import deque
 from statistics import median
 
-NEAR_STRETCH, MOST_STRETCH = 4, 32
-WORK_PER_WAIT = 4
 PROBE_EVERY = 25
 # A round trip on one machine takes less than this even when it is busy, and hiding it would gain nothing.
 QUICK_SECONDS = 0.008
 
 
 class Pace:
-    """A near server: the worker lengthens a rollout that is hardly dearer than its push.
+    """Behind a far or busy server, a worker keeps a push in flight while it collects.
 
-    A far or busy one: it keeps a push in flight while it collects, and makes its rollouts last as long.
     With a push in flight the round trip cannot be timed, so now and then one is waited for.
     """
 
     def __init__(self, adaptive: bool) -> None:
         self.adaptive = adaptive
-        self.stretch = 1
         self._overlap = False
         self._pushes = 0
         self._work = 0.0
@@ -28,7 +23,7 @@ class Pace:
 
     def worked(self, seconds: float) -> None:
         self._pushes += 1
-        self._work += (seconds / self.stretch - self._work) / min(self._pushes, 10)
+        self._work += (seconds - self._work) / min(self._pushes, 10)
 
     @property
     def overlaps(self) -> bool:
@@ -39,6 +34,3 @@ class Pace:
         if self.adaptive and len(self._round_trips) == self._round_trips.maxlen:
             usual = median(self._round_trips)
             self._overlap = usual > QUICK_SECONDS and usual > self._work / 8
-            nearby = min(NEAR_STRETCH, math.ceil(WORK_PER_WAIT * min(*self._round_trips, QUICK_SECONDS) / self._work))
-            hiding = min(MOST_STRETCH, math.ceil(1.2 * usual / self._work)) if self._overlap else 1
-            self.stretch = max(nearby, hiding)
