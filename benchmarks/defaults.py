@@ -13,7 +13,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import rl_cluster
 from rl_cluster.envs.loading import find_spec, make_env
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from tests.probes import Recall
 
 EPISODES, EPISODE_STEPS = 100, 1000

@@ -21,12 +21,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.screens import Screens
 from rl_cluster.envs.observations import VECTOR
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.networks.network import Network
 from rl_cluster.policy.policy import Policy
 from rl_cluster.rollout import Episode, Rollout
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.team import LocalTeam
+from rl_cluster.training.local_team import LocalTeam
 
 STEPS = 16
 

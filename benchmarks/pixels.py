@@ -12,7 +12,7 @@ from benchmarks.peers import sb3_model
 from benchmarks.race import matched
 from benchmarks.step_rates import our_rate, peer_rate
 from benchmarks.stopwatch import ROOT
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 
 JOB = ROOT / "jobs" / "pong.yaml"
 PLOT = ROOT / "docs" / "images" / "pong.png"

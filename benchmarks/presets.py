@@ -12,8 +12,8 @@ from statistics import median
 from rl_cluster.cluster.roles import evaluation_for, team_for
 from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.evaluation.process import EvaluatorProcess
-from rl_cluster.job_file import load_job
-from rl_cluster.presets import PRESETS
+from rl_cluster.job_loading import load_job
+from rl_cluster.methods.table import METHODS, method_class
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
 
@@ -40,7 +40,9 @@ def reach(algorithm: str, seed: int, spares: dict) -> tuple[int, float] | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("presets", nargs="*", default=[name for name in PRESETS if not PRESETS[name].by_rllib])
+    parser.add_argument(
+        "presets", nargs="*", default=[name for name in METHODS if not method_class({"algorithm": name}).external]
+    )
     parser.add_argument("--seeds", type=int, default=5)
     options, spares = parser.parse_args(), {}
     print("| method | seeds that pass | median steps | most steps | most seconds |\n" + "| --- " * 5 + "|")

@@ -13,7 +13,8 @@ from statistics import fmean
 
 import rl_cluster
 from benchmarks.stopwatch import ROOT
-from rl_cluster.job_file import load_job, parse_overrides
+from rl_cluster.job_file import parse_overrides
+from rl_cluster.job_loading import load_job
 
 JOBS = ROOT / "jobs"
 # RL Baselines3 Zoo's benchmark.md: mean evaluation return and training steps, of one run each.

@@ -16,8 +16,8 @@ from benchmarks.peers import FOREVER, PEERS
 from benchmarks.results import Results
 from benchmarks.stopwatch import COMMAND, ROOT, WRAPPER, Timing, time_to_target
 from rl_cluster.job import Job
-from rl_cluster.job_file import load_job
-from rl_cluster.methods.learner import CRITIC_LEAD
+from rl_cluster.job_loading import load_job
+from rl_cluster.methods.descent import CRITIC_LEAD
 from rl_cluster.runs.preparation import prepare
 
 TARGETS = {
@@ -38,18 +38,18 @@ def job_file(task: str) -> Path:
 
 def matched(job: Job) -> dict[str, Any]:
     """An `a3c-ppo` job's settings, as Stable-Baselines3's PPO spells them."""
-    plan, critic_rate = prepare(job).plan, job.critic_learning_rate
+    plan, critic_rate = prepare(job).plan, job.method.critic_learning_rate
     return {
         "envs": plan.envs_per_worker * job.workers,
-        "n_steps": plan.rollout_steps,
-        "batch_size": job.minibatch_size,
-        "n_epochs": job.epochs,
-        "learning_rate": job.learning_rate,
-        "critic_learning_rate": CRITIC_LEAD * job.learning_rate if critic_rate == "auto" else critic_rate,
-        "gamma": job.gamma,
-        "gae_lambda": job.gae_lambda,
-        "ent_coef": job.entropy_weight,
-        "clip_range": job.clip,
+        "n_steps": plan.first_regime.rollout_steps,
+        "batch_size": job.method.minibatch_size,
+        "n_epochs": job.method.epochs,
+        "learning_rate": job.method.learning_rate,
+        "critic_learning_rate": CRITIC_LEAD * job.method.learning_rate if critic_rate == "auto" else critic_rate,
+        "gamma": job.method.gamma,
+        "gae_lambda": job.method.gae_lambda,
+        "ent_coef": job.method.entropy_weight,
+        "clip_range": job.method.clip,
         "normalize": True,
         "relu": job.network.activation == "relu",
         "policy_kwargs": {"log_std_init": job.network.log_std, "net_arch": plan.architecture.hidden},

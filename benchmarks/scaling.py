@@ -16,7 +16,7 @@ from benchmarks.stopwatch import ROOT
 from rl_cluster.cluster.roles import team_for
 from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.job import Job
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.preparation import prepare
 
 WAIT_SECONDS = 0.01
@@ -42,7 +42,7 @@ def job(workers: int, **settings: Any) -> Job:
 
 
 def steady(job: Job, spares: dict, seconds: float) -> dict[str, float]:
-    """Rates over `seconds`, once every worker has pushed. They are fitted gradients, as pushes can come in bursts."""
+    """Rates over `seconds`, once every worker has pushed. They are fitted slopes, as pushes can come in bursts."""
     plan, start, _ = prepare(job)
     start.record, rows = {"generation": 0}, []
     with contextlib.closing(team_for(plan, spares)) as team:

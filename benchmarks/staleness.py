@@ -21,7 +21,8 @@ from benchmarks.race import TARGETS
 from benchmarks.results import Results
 from rl_cluster.cluster.roles import team_for
 from rl_cluster.job import Job
-from rl_cluster.job_file import load_job, parse_overrides
+from rl_cluster.job_file import parse_overrides
+from rl_cluster.job_loading import load_job
 from rl_cluster.networks.network import Network
 from rl_cluster.policy.policy import Policy
 from rl_cluster.runs.preparation import prepare

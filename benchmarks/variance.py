@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 import rl_cluster
 from benchmarks.stopwatch import ROOT
 from rl_cluster.envs.env_batch import Watch
-from rl_cluster.job_file import load_job
-from rl_cluster.methods.learner import Context
+from rl_cluster.job_loading import load_job
+from rl_cluster.methods.policy_gradient import PolicyUpdate
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.runs.checkpoints import load_checkpoint
 from rl_cluster.runs.preparation import prepare
@@ -48,12 +48,14 @@ def gradients(batches: int) -> dict[str, np.ndarray]:
     }
     for worker in workers.values():
         worker.network.load(snapshot.weights[: worker.network.size])
-        worker.learner.begin(Context(0, snapshot.statistics), {})
+        worker.network.normaliser.load(snapshot.statistics)
     actor, found = workers["whole return"], {name: [] for name in workers}
     for _ in range(batches):
         rollout = actor.collector.whole_episodes(partial(Distribution.sample, rng=actor.rng), EPISODES)
         for name, worker in workers.items():
-            found[name].append(worker.learner.gradient(*worker.learner.estimate(rollout), "actor")[actor.network.actor])
+            update = PolicyUpdate(worker.plan.job.method, worker.network, worker.rng, {})
+            gradient = update.gradient(*update.estimate(rollout, snapshot.statistics), "actor")
+            found[name].append(gradient[actor.network.actor])
     return {name: np.array(rows) for name, rows in found.items()}
 
 

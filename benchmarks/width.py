@@ -16,7 +16,7 @@ import numpy as np
 import rl_cluster
 from benchmarks.stopwatch import COMMAND
 from rl_cluster.cluster.startup import embedded_ray
-from rl_cluster.presets import PRESETS
+from rl_cluster.methods.table import METHODS, method_class
 
 SIZES = (1, 10)
 STEPS, EPISODES, TRIALS, TRIAL_STEPS, FRAMES, WIDTH, ACTS = 50_000, 100, 4, 5000, 50, 64, 1000
@@ -115,11 +115,11 @@ def python() -> None:
 
 def presets() -> None:
     def train(algorithm: str, size: int) -> None:
-        steps = size * (RLLIB_STEPS if PRESETS[algorithm].by_rllib else PRESET_STEPS)
+        steps = size * (RLLIB_STEPS if method_class({"algorithm": algorithm}).external else PRESET_STEPS)
         rl_cluster.train(env="CartPole-v1", algorithm=algorithm, stop={"steps": steps}, progress=False)
 
     with embedded_ray(warm_workers=3):
-        table("preset", {f"`{name}`": partial(train, name) for name in PRESETS})
+        table("preset", {f"`{name}`": partial(train, name) for name in METHODS})
 
 
 def main() -> None:

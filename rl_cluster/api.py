@@ -15,7 +15,8 @@ from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.evaluation.readings import Request, episode_count, step_limit
 from rl_cluster.job import Job
-from rl_cluster.job_file import load_job, read_settings
+from rl_cluster.job_file import read_settings
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.mirror import check_storage, mirrored
@@ -34,8 +35,9 @@ from rl_cluster.runs.settling import evaluation_without_ray, settle
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.video import record_video
 from rl_cluster.sweeps.sweep_folder import is_sweep
+from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.plan import Plan
-from rl_cluster.training.team import LocalTeam, Team
+from rl_cluster.training.team import Team
 from rl_cluster.training.threads import compute_threads
 
 Location = str | PathLike[str]
@@ -77,7 +79,7 @@ def train_job(job: Job, out: Location | None, address: str | None, progress: boo
     with contextlib.ExitStack() as stack:
 
         def claim() -> Path:
-            path = new_folder(job, job.algorithm) if out is None else Path(out).absolute()
+            path = new_folder(job, job.algorithm_name.rpartition(":")[2]) if out is None else Path(out).absolute()
             stack.enter_context(contextlib.closing(FolderLock(path)))
             refuse_if_taken(path)
             return path
@@ -208,4 +210,4 @@ def evaluate(
     for notice in problems + chosen.notices:
         warnings.warn(notice, stacklevel=2)
     notes = {"skipped_checkpoints": stored.skipped, "notices": problems + chosen.notices}
-    return reading.result(job.gamma) | source | notes
+    return reading.result(job.method.gamma) | source | notes

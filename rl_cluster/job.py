@@ -3,13 +3,19 @@
 import re
 from collections.abc import Callable
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rl_cluster.cores import usable_cores
-from rl_cluster.presets import PRESETS, Preset, ignored_keys, preset_of
+from rl_cluster.errors import JobError
 from rl_cluster.variables import NAME, value_of, variables_in
+
+if TYPE_CHECKING:  # Methods build on jobs, so this module cannot import them.
+    from rl_cluster.methods.base import Method
+else:
+    Method = Any
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -36,6 +42,8 @@ WorkerCount = Annotated[Integer, Field(ge=0, le=4096)]
 Auto = Literal["auto"]
 # `module:Name` or `file.py:Name`; from Python, the object itself.
 Reference = Annotated[str, Field(min_length=1)] | Callable[..., Any]
+T = TypeVar("T")
+Constant = Annotated[T, "constant"]  # A field that is no job key: it always has the value that its class gives it.
 ENVIRONMENT_KEYS = ("env", "env_kwargs", "wrappers")
 
 
@@ -44,20 +52,30 @@ def suggestion(word: str, choices: list[str]) -> str:
     return f"did you mean {nearest[0]}?" if nearest else f"choose from: {', '.join(choices)}"
 
 
+def refuse(faults: dict[str, Any], prefix: str = "") -> None:
+    """Raises the first of the reasons that holds."""
+    for reason, found in faults.items():
+        if found:
+            raise JobError(prefix + reason)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    @cache
+    def job_keys(cls) -> tuple[str, ...]:
+        fields = cls.model_fields.items()
+        return tuple(field.alias or name for name, field in fields if "constant" not in field.metadata)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given:
-            if key not in known:
-                if home := cls is Job and _section_of(str(key)):
-                    raise ValueError(f"unknown key {key!r}; {home}")
-                raise ValueError(f"unknown key {key!r}; {suggestion(str(key), known)}")
+            if key not in cls.job_keys():
+                raise ValueError(f"unknown key {key!r}; {suggestion(str(key), list(cls.job_keys()))}")
         # A null asks for the default, so `key=null` takes back a key of the job file.
         return cls._with_defaults({key: value for key, value in given.items() if value is not None})
 
@@ -153,7 +171,7 @@ class Job(Section):
     wrappers: Wrappers = []
     backend: Literal["auto", "plain", "native", "ale", "envpool"] = "auto"
     workdir: str = "."
-    algorithm: str = "a3c"
+    algorithm: Reference = "a3c"
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 1
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     normalize_observations: bool = True
@@ -177,146 +195,25 @@ class Job(Section):
     storage: str | None = None
     tune: dict[str, Any] | None = None
 
-    # Method keys. The preset gives the defaults; the values here hold where a method lacks the key.
-    rollout_steps: Literal["auto", "episode"] | Count = "auto"
-    episodes: Width = 1
-    gamma: Fraction = 1.0
-    gae_lambda: Fraction = 1.0
-    objective: Literal["start-value", "average-value", "average-reward"] = "start-value"
-    credit: Literal["episode", "to-go"] = "to-go"
-    baseline: Literal["none", "mean", "optimal", "time", "critic"] = "none"
-    critic_targets: Literal["lambda", "monte-carlo", "bellman"] = "lambda"
-    critic_fit: Literal["adam", "lbfgs"] = "adam"
-    normalize_returns: bool = False
-    normalize_advantages: bool = False
-    clip_rewards: Auto | bool = False
-    entropy_weight: NonNegative = 0.0
-    value_weight: NonNegative = 1.0
-    optimizer: Literal["adam", "rmsprop", "sgd"] = "adam"
-    learning_rate: Positive = 1.0
-    critic_learning_rate: Auto | Positive = "auto"
-    momentum: Auto | Annotated[Fraction, Field(lt=1)] = 0.9
-    schedule: Literal["constant", "linear"] = "constant"
-    max_grad_norm: NonNegative = 0.0
-    epochs: Annotated[Count, Field(le=1000)] = 1
-    minibatch_size: Steps = 256
-    clip: NonNegative = 0.0
-    max_staleness: Auto | Annotated[Integer, Field(ge=0)] = "auto"
-    pushes_per_update: Auto | Width = "auto"
-    cg_iterations: Width = 10
-    cg_damping: NonNegative = 0.0
-    kl_limit: Positive = 0.01
-    kl_weight: Positive = 1.0
-    lbfgs_iterations: Width = 10
-    exploration: Literal["epsilon-greedy", "greedy", "softmax"] = "greedy"
-    epsilon: Fraction = 0.0
-    exploration_steps: Steps = 1
-    temperature: Positive = 1.0
-    target_period: Count = 1
-    population: Annotated[Width, Field(ge=2)] = 2
-    noise: Positive = 1.0
-
-    @classmethod
-    def _with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        algorithm = given.get("algorithm", "a3c")
-        if not isinstance(algorithm, str) or algorithm not in PRESETS:
-            raise ValueError(f"unknown algorithm {algorithm!r}; {suggestion(str(algorithm), list(PRESETS))}")
-        ignored = ignored_keys(algorithm, given)
-        for key in given:
-            if key in ignored:
-                raise ValueError(f"{key}: {ignored[key]}")
-        preset = preset_of(algorithm, given.get("baseline"))
-        settings = preset.settings | ({"backend": "plain"} if preset.by_rllib else {})
-        return {key: value for key, value in settings.items() if key not in ignored} | given
+    method: Constant[Method] = Field(
+        default_factory=lambda: cast(Any, None)
+    )  # `make_job` builds it from `algorithm` and the method's own keys.
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        preset, stop = self.preset, self.stop
-        faults = {
-            "schedule: linear needs stop.steps or stop.seconds, to know when to reach zero": (
-                self.schedule == "linear" and not (stop.steps or stop.seconds)
-            ),
-            "interleave simulates workers in one process, so it needs workers: 0": (
-                self.interleave and self.workers != 0
-            ),
-            f"objective: {self.objective} is for tasks that never end, so it cannot use whole episodes": (
-                self.continuing and self.whole_episodes
-            ),
-            "objective: average-value is ρ / (1 − gamma), so gamma must be below 1": (
-                self.objective == "average-value" and self.gamma == 1
-            ),
-            f"objective: {self.objective} is scored per step: use stop.reward_per_step, not stop.return": (
-                self.continuing and stop.mean_return is not None
-            ),
-            f"clip_rewards would change the very average that objective: {self.objective} maximises": (
-                self.continuing and self.clip_rewards is True
-            ),
-            f"baseline: {self.baseline} comes from the other episodes, so episodes must be 2 or more": (
-                self.baseline not in ("none", "critic") and self.episodes < 2
-            ),
-            f"baseline: {self.baseline} would be ignored: normalize_advantages cancels a constant": (
-                self.normalize_advantages and self.baseline in ("mean", "optimal")
-            ),
-            "network.shared: the critic takes steps of its own here, so it cannot share weights": (
-                self.network.shared is True and self.separate_critic
-            ),
-            f"network.shared: {self.algorithm} has no critic to share weights with": (
-                self.network.shared is True and preset.estimator in ("baseline", "score")
-            ),
-            "network.kind: lstm learns through the steps of a rollout, and these have only one": (
-                self.network.kind == "lstm" and 1 in (preset.steps, self.rollout_steps)
-            ),
-            f"momentum: {self.algorithm} has no rule for auto, so give a number": (
-                self.momentum == "auto" and preset.sends != "change"
-            ),
-            "normalize_advantages would be ignored: an update has only one step": (
-                self.normalize_advantages
-                and 1 in (preset.steps, self.rollout_steps)
-                and self.envs_per_worker == self.worker_range[1] == 1
-            ),
-            "gpus_per_worker must be 0 for a table": self.gpus_per_worker and self.network.kind == "table",
-            f"critic_learning_rate: {self.algorithm} has no step size for it to follow, so give a number": (
-                preset.fits_critic_apart
-                and preset.rule != "step"
-                and (self.critic_fit, self.critic_learning_rate) == ("adam", "auto")
-            ),
-            f"critic_targets: {self.algorithm} has no gae_lambda; choose monte-carlo or bellman": (
-                "critic_targets" in preset.settings
-                and "gae_lambda" not in preset.settings
-                and self.critic_targets == "lambda"
-            ),
-        }
-        if preset.by_rllib:
-            unsupported = {
-                "workers: 0": self.workers == 0,
-                "a range of workers": isinstance(self.workers, WorkerRange),
-                "gpus_per_worker": self.gpus_per_worker,
-                "rollout_steps: episode": self.whole_episodes,
-                "clip: 0": "clip" in preset.settings and not self.clip,
-                f"backend: {self.backend}": self.backend != "plain",
-            }
-            faults |= {f"{self.algorithm} cannot run with {what}": found for what, found in unsupported.items()}
-        for reason, found in faults.items():
-            if found:
-                raise ValueError(reason)
+        if self.interleave and self.workers != 0:
+            raise ValueError("interleave simulates workers in one process, so it needs workers: 0")
+        if self.gpus_per_worker and self.network.kind == "table":
+            raise ValueError("gpus_per_worker must be 0 for a table")
         return self
 
     @property
-    def preset(self) -> Preset:
-        return preset_of(self.algorithm, self.baseline)
+    def algorithm_name(self) -> str:
+        return self.algorithm if isinstance(self.algorithm, str) else self.algorithm.__name__
 
     @property
     def continuing(self) -> bool:
-        return self.objective != "start-value"
-
-    @property
-    def whole_episodes(self) -> bool:
-        return self.preset.steps is None or self.rollout_steps == "episode"
-
-    @property
-    def separate_critic(self) -> bool:
-        own_steps = self.critic_fit == "lbfgs" or self.critic_learning_rate != "auto"
-        return self.preset.fits_critic_apart or own_steps
+        return self.method.continuing
 
     @property
     def worker_range(self) -> tuple[int, int]:
@@ -360,8 +257,7 @@ class Job(Section):
 
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""
-        ignored = ignored_keys(self.algorithm, dict(self))
-        settings = {key: value for key, value in _spelt_out(self).items() if key not in ignored}
+        settings = _spelt_out(self) | self.method.settings()
         if self.inherits_log_std:
             del settings["network"]["log_std"]
         return settings
@@ -371,17 +267,18 @@ def _spelt_out(value: Any) -> Any:
     """Not `model_dump`, which would also take apart the user's own objects, such as a dataclass in `env_kwargs`."""
     if isinstance(value, Section):
         fields = type(value).model_fields
-        return {fields[name].alias or name: _spelt_out(item) for name, item in value if item is not None}
+        given = {fields[name].alias or name: item for name, item in value if item is not None}
+        return {key: _spelt_out(item) for key, item in given.items() if key in value.job_keys()}
     if type(value) is dict:
         return {key: _spelt_out(item) for key, item in value.items()}
     return [_spelt_out(item) for item in value] if type(value) is list else value
 
 
-def _section_of(key: str) -> str | None:
+def section_of(key: str) -> str | None:
     """Advice for a key that stands outside its section."""
     name = key.rpartition(".")[2]
     sections: dict[str, type[Section]] = {"stop": Stop, "network": NetworkSettings, "evaluation": EvaluationSettings}
     for section, model in sections.items():
-        if name in [field.alias or own for own, field in model.model_fields.items()]:
+        if name in model.job_keys():
             return f"write {section}.{name}=... on the command line, or `{section}: {{{name}: ...}}` in a file"
     return None

@@ -72,7 +72,7 @@ def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     if stored and not headed and _is_from_first_release(settings, Path(path)):
         settings = {key: value if key in PATH_KEYS else escaped(value) for key, value in settings.items()}
     remember_literals(settings)
-    settings = _anchored(settings, Path(path).parent)
+    settings = anchored(settings, Path(path).parent)
     # A copy may be private for its secret or for its workdir, which says nothing of the user's own file.
     if (readers := _readers(status, Path(path))) and not (
         headed and (any(literal_secrets(settings)) or readers == readers_outside(settings, Path(path).parent))
@@ -123,7 +123,7 @@ def mode_of_copy(settings: dict[str, Any]) -> int:
     return 0o600 if any(literal_secrets(settings)) else 0o600 | READ_BITS[settings.get("readers")]
 
 
-def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     paths = {"workdir": settings.get("workdir") or ".", "init_from": settings.get("init_from")}
     return settings | {
         key: str(_located(os.fspath(path), key, folder).resolve())
@@ -171,23 +171,6 @@ def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) ->
             place = place[name]
         place[key] = overrides[path]
     return result
-
-
-def load_job(path: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
-    return make_job(with_overrides(read_settings(path) if path else {}, overrides or {}))
-
-
-def make_job(settings: dict[str, Any]) -> Job:
-    """Checks the keys. Paths that are still relative start from the current folder."""
-    refuse_lost_objects(settings)
-    remember_literals(settings)
-    try:
-        job = Job.model_validate(_anchored(settings, Path()))
-    except ValidationError as error:
-        raise JobError(explain(error, settings)) from None
-    for name in os.environ.keys() & {*job.env_vars, *variables_in(settings | dict.fromkeys(PATH_KEYS))}:
-        value_of(name, "env_vars")  # From now on, no message shows it.
-    return job
 
 
 def refuse_lost_objects(settings: dict[str, Any]) -> None:

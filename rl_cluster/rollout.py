@@ -1,7 +1,8 @@
 """The one loop in which a network acts, and the experience that it leaves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from rl_cluster.envs.env_batch import EnvBatch, Step
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, NonFinite
+from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.dense import Memory
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.network import Network
@@ -41,6 +43,7 @@ class Rollout:
     cuts: np.ndarray  # [2, cuts]: step and environment
     cut_features: Features
     cut_state: np.ndarray
+    moments: Statistics = field(default_factory=dict)  # Of its own observations, rewards and returns.
 
     @property
     def memory(self) -> Memory | None:
@@ -73,6 +76,7 @@ class Rollout:
             ),
             state=np.concatenate([part.state for part in parts]),
             cut_state=np.concatenate([part.cut_state for part in parts]),
+            moments=reduce(merged, (part.moments for part in parts)),
             **{name: beside([getattr(part, name) for part in parts], name == "terminated") for name in _PER_STEP},
         )
 

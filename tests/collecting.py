@@ -6,7 +6,7 @@ import numpy as np
 
 from rl_cluster.envs.env_batch import Watch
 from rl_cluster.envs.task import open_batch
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.networks.network import Network
 from rl_cluster.rollout import Collector
 from rl_cluster.runs.preparation import prepare

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from rl_cluster.cores import usable_cores
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from rl_cluster import JobError
 from rl_cluster.job import EvaluationSettings, Job, NetworkSettings, Stop
-from rl_cluster.job_file import dump_job, load_job, make_job
-from rl_cluster.presets import PRESETS
+from rl_cluster.job_file import dump_job
+from rl_cluster.job_loading import load_job, make_job
+from rl_cluster.methods.table import METHODS, methods_by_key
 
 ROOT = Path(__file__).parent.parent
 SECTIONS = {"": Job, "stop.": Stop, "network.": NetworkSettings, "evaluation.": EvaluationSettings}
-KEYS = [stem + (field.alias or name) for stem, model in SECTIONS.items() for name, field in model.model_fields.items()]
+KEYS = [stem + key for stem, model in SECTIONS.items() for key in model.job_keys()] + list(methods_by_key())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1. ~/", max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["min", "name", 1]), inner),
@@ -64,12 +65,12 @@ def test_a_wrong_job_is_refused_by_its_key(settings, message):
 @given(value=VALUES)
 def test_any_value_of_any_key_is_taken_or_refused_by_name(key, value):
     try:
-        job(**{key: value})
+        job(**{"algorithm": methods_by_key().get(key, ["a3c"])[0], key: value})
     except JobError as error:
         assert any(part in str(error) for part in key.split("."))
 
 
-@pytest.mark.parametrize("algorithm", PRESETS)
+@pytest.mark.parametrize("algorithm", METHODS)
 def test_a_saved_job_loads_as_the_same_job(algorithm, tmp_path):
     original = job(algorithm=algorithm, wrappers=["w.py:W"], env_kwargs={"mode": None, "size": "1e3"})
     (tmp_path / "job.yaml").write_text(dump_job(original))

@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rl_cluster import JobError
-from rl_cluster.job_file import dump_job, load_job, parse_overrides, read_settings, with_overrides
+from rl_cluster.job_file import dump_job, parse_overrides, read_settings, with_overrides
+from rl_cluster.job_loading import load_job
 from rl_cluster.yaml_text import _parser, parse_simple
 
 TEXT = "env: CartPole-v1\nstop:\n  steps: 1e6\n"
@@ -43,7 +44,7 @@ def written(tmp_path_factory):
 def test_numbers_are_numbers_everywhere(written, text, number):
     path = written(f"env: X\nlearning_rate: {text}\nenv_kwargs: {{a: {text}}}\ntune: {{space: {{seed: [{text}]}}}}")
     job = load_job(path, parse_overrides([f"env_kwargs.b={text}", f"env_kwargs.c=[{text}]"]))
-    assert job.learning_rate == number
+    assert job.method.learning_rate == number
     for value in (job.env_kwargs["a"], job.env_kwargs["b"], *job.env_kwargs["c"], *job.tune["space"]["seed"]):
         assert (value, type(value)) == (number, type(number))
 

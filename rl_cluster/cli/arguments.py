@@ -53,6 +53,6 @@ def split_words(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
 
 
 def job_from(words: list[str] | None) -> "Job":
-    from rl_cluster.job_file import load_job
+    from rl_cluster.job_loading import load_job
 
     return load_job(*split_words(words))

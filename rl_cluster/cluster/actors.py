@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import pickle
 import threading
+from collections.abc import AsyncIterator, Callable
 from time import perf_counter
 from typing import Any
 
@@ -17,11 +19,11 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.runs.signals import accept_sigterm
 from rl_cluster.service.handover import collect_from_driver
 from rl_cluster.service.shipping import workdir_here
-from rl_cluster.training.messages import Reply, Snapshot, Status
-from rl_cluster.training.pacing import Pace
+from rl_cluster.training.exchange import exchange
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status
 from rl_cluster.training.packed_plan import PackedPlan, pack_with, unpacked_in
 from rl_cluster.training.plan import Plan
-from rl_cluster.training.server import ParameterServer
+from rl_cluster.training.server import Outcome, ParameterServer
 from rl_cluster.training.worker import Worker
 
 HEARTBEAT_SECONDS = 1.0
@@ -50,14 +52,16 @@ def opened(message: Any) -> Any:
 
 
 class ServerActor:
-    """Its methods run one at a time on an event loop; a held reply is a future, and blocks nothing."""
+    """Its methods run one at a time on an event loop; a held reply is a future, and the learner has a thread."""
 
     def __init__(self) -> None:
         self._context = contextlib.ExitStack()
+        self._between_steps = asyncio.Lock()
 
     async def start(self, packed: PackedPlan, snapshot: Snapshot, expected: list[int]) -> None:
-        self._context.close()
-        self.server = ParameterServer(self._context.enter_context(unpacked(packed)), snapshot)
+        async with self._between_steps:  # The last trial's learner may not have finished.
+            self._context.close()
+        self.server = ParameterServer(self._context.enter_context(unpacked(packed)), snapshot, self._start_step)
         for worker in expected:
             self.server.expect(worker, AWAITED)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
@@ -72,8 +76,16 @@ class ServerActor:
         self._attended_at = now
         self._attended.set()
 
+    def _start_step(self, step: Callable[[], Outcome]) -> None:
+        async def take_step() -> None:
+            async with self._between_steps:
+                self._deliver(self.server.stepped(await asyncio.to_thread(step)))
+
+        self._step = asyncio.create_task(take_step())  # The event loop itself holds only a weak reference.
+
     async def join(self, worker: int, incarnation: int) -> Reply:
-        return self.server.join(worker, incarnation)
+        async with self._between_steps:  # A synchronous round's update must come before a newcomer's first rollout.
+            return self.server.join(worker, incarnation)
 
     async def push(self, message: Any) -> Any:
         push = opened(message)
@@ -115,13 +127,22 @@ class ServerActor:
         self._deliver(self.server.reject_claim())
 
     async def snapshot(self) -> Snapshot:
-        self._attend()
-        return self.server.snapshot()
+        async with self._driver_waiting():
+            return self.server.snapshot()
 
     async def halt(self, reason: str) -> Status:
+        async with self._driver_waiting():
+            self._deliver(self.server.halt(reason))
+            return self.server.poll()
+
+    @contextlib.asynccontextmanager
+    async def _driver_waiting(self) -> AsyncIterator[None]:
+        """Waits for the end of the learner's step, during which the driver does not count as suspended."""
         self._attend()
-        self._deliver(self.server.halt(reason))
-        return self.server.poll()
+        self._attended_at = math.inf
+        async with self._between_steps:
+            self._attend()
+            yield
 
 
 class WorkerActor:
@@ -164,24 +185,16 @@ class WorkerActor:
         return outcome
 
     def _exchange(self, worker: Worker, server: Any) -> None:
-        job = worker.plan.job
-        pace = Pace(job.preset.asynchronous and job.rollout_steps == "auto" and job.worker_range[1] > 1)
-        reply = ray.get(server.join.remote(worker.index, worker.incarnation))
-        in_flight, waited = None, 0.0
-        while not reply.stop:
-            started = perf_counter()
-            with users_code(f"worker {worker.index}"):
-                push = worker.work(reply)
-            worked = perf_counter()
-            pace.worked(worked - started)
-            if in_flight:
-                reply = opened(ray.get(in_flight))
-            push.stats.seconds["waiting"], sent = waited, perf_counter()
-            in_flight = server.push.remote(sealed(push, push.payload))
-            if not pace.overlaps:
-                reply, in_flight = opened(ray.get(in_flight)), None
-                pace.waited(perf_counter() - sent)
-            waited = perf_counter() - worked
+        calls = [server.join.remote(worker.index, worker.incarnation)]
+
+        def send(push: Push) -> None:
+            calls.append(server.push.remote(sealed(push, push.contribution.payload)))
+
+        loop = exchange(worker, send, perf_counter)
+        next(loop)
+        with contextlib.suppress(StopIteration):
+            while True:
+                loop.send(opened(ray.get(calls.pop())))
 
     def _beat(self, server: Any, index: int, incarnation: int, done: threading.Event) -> None:
         """Tells the server how long the present call into a simulator has taken, and learns when to stop."""

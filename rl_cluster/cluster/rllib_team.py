@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import partial, reduce
 from itertools import count
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -24,6 +24,8 @@ from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
+from rl_cluster.methods.base import Contribution, State
+from rl_cluster.methods.rllib import RllibMethod
 from rl_cluster.networks.network import Network
 from rl_cluster.rollout import Episode, check_return
 from rl_cluster.runs.signals import accept_sigterm
@@ -59,7 +61,6 @@ METRICS = {
 # It counts the update that uses the experience too, so it is 1 where ours is 0.
 LAG = "diff_num_grad_updates_vs_sampler_policy"
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
-State = dict[str, np.ndarray]
 
 
 def simple_spaces(network: Network) -> tuple[Any, Any]:
@@ -178,9 +179,13 @@ def places(network: Network) -> dict[str, np.ndarray]:
     return found
 
 
+def rollout_steps(plan: Plan) -> int:
+    return plan.first_regime.rollout_steps or 0
+
+
 def sample_seconds(plan: Plan) -> float:
     """An env runner that takes longer over one rollout has hung."""
-    return plan.step_timeout + plan.rollout_steps * plan.envs_per_worker * (10 * plan.task.step_seconds + 0.01)
+    return plan.step_timeout + rollout_steps(plan) * plan.envs_per_worker * (10 * plan.task.step_seconds + 0.01)
 
 
 def configuration(plan: Plan, network: Network, generation: int) -> Any:
@@ -193,13 +198,13 @@ def configuration(plan: Plan, network: Network, generation: int) -> Any:
             """RLlib's own would exit on an error, and so lose its traceback."""
             return func(self, *args, **kwargs)
 
-    job, architecture = plan.job, plan.architecture
+    job, method, architecture = plan.job, cast(RllibMethod, plan.job.method), plan.architecture
     workers, (observation_space, action_space) = job.worker_range[0], simple_spaces(network)
-    training = {theirs: getattr(job, ours) for ours, theirs in SETTINGS.items() if ours in job.preset.settings}
-    batch = plan.rollout_steps * plan.envs_per_worker * (1 if job.preset.asynchronous else workers)
+    training = {theirs: getattr(method, ours) for ours, theirs in SETTINGS.items() if ours in method.job_keys()}
+    batch = rollout_steps(plan) * plan.envs_per_worker * (1 if method.asynchronous else workers)
     if "minibatch_size" in training:
         # By default the critic learns nothing from an error above √10, whatever the rewards' scale.
-        training |= {"minibatch_size": min(job.minibatch_size, batch), "vf_clip_param": math.inf}
+        training |= {"minibatch_size": min(training["minibatch_size"], batch), "vf_clip_param": math.inf}
     model = {
         "fcnet_hiddens": architecture.hidden,
         "fcnet_activation": architecture.activation,
@@ -207,7 +212,7 @@ def configuration(plan: Plan, network: Network, generation: int) -> Any:
         "free_log_std": bool(network.actions.numbers),
     }
     return (
-        getattr(algorithms, f"{job.preset.rule}Config")()
+        getattr(algorithms, f"{method.their_name}Config")()
         .environment(
             observation_space=observation_space,
             action_space=action_space,
@@ -219,16 +224,16 @@ def configuration(plan: Plan, network: Network, generation: int) -> Any:
             num_env_runners=workers,
             num_envs_per_env_runner=plan.envs_per_worker,
             num_cpus_per_env_runner=job.cpus_per_worker,
-            rollout_fragment_length=plan.rollout_steps,
+            rollout_fragment_length=rollout_steps(plan),
             sample_timeout_s=sample_seconds(plan),
         )
         # The learner stays in this process, which claims no core, as our server claims none.
         .learners(num_learners=0)
-        .training(train_batch_size_per_learner=batch, grad_clip=job.max_grad_norm or None, **training)
+        .training(train_batch_size_per_learner=batch, grad_clip=method.max_grad_norm or None, **training)
         .rl_module(model_config=model)
         # RLlib would restart a broken simulator for ever.
         .fault_tolerance(restart_failed_env_runners=False)
-        .reporting(min_time_s_per_iteration=ITERATION_SECONDS if job.preset.asynchronous else None)
+        .reporting(min_time_s_per_iteration=ITERATION_SECONDS if method.asynchronous else None)
         .debugging(seed=int(plan.rng(generation).integers(2**30)))
     )
 
@@ -297,7 +302,7 @@ class Trainer:
     def iterate(self, reply: Reply) -> Push:
         plan, started, statistics, parts = self.plan, perf_counter(), reply.context.statistics, []
         if self._normalises and VECTOR not in statistics:  # Weights learned on raw inputs would not fit the normaliser.
-            parts = self._exchange(statistics, min(FIRST_SAMPLE_STEPS, plan.rollout_steps * plan.envs_per_worker))
+            parts = self._exchange(statistics, min(FIRST_SAMPLE_STEPS, rollout_steps(plan) * plan.envs_per_worker))
             statistics = reduce(merged, (stats.statistics for stats in parts), statistics)
         parts += self._exchange(statistics)
         theirs = self.algorithm.train().get("learners", {}).get(MODULE, {})
@@ -307,15 +312,15 @@ class Trainer:
             steps=sum(stats.steps for stats in parts),
             episodes=[episode for stats in parts for episode in stats.episodes],
             statistics=reduce(merged, (stats.statistics for stats in parts)),
-            losses={
-                ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))
-            },
             seconds={"environment": environment, "gradient": perf_counter() - started - environment},
             incidents=[incident for stats in parts for incident in stats.incidents],
         )
-        stats.losses["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
-        payload = self._saved(reply.weights)
-        return Push(0, 0, next(self._sequence), reply.generation, reply.context.version, payload, stats)
+        metrics = {
+            ours: float(theirs[name]) for name, ours in METRICS.items() if math.isfinite(theirs.get(name, math.nan))
+        }
+        metrics["staleness_mean"] = max(float(theirs.get(LAG, 0)) - 1, 0)
+        contribution = Contribution(self._saved(reply.weights), reply.context.version, metrics=metrics)
+        return Push(0, 0, next(self._sequence), reply.generation, contribution, stats)
 
     def close(self) -> None:
         self._context.close()

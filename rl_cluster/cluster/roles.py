@@ -5,15 +5,16 @@ from typing import Any
 
 from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
 from rl_cluster.evaluation.process import EvaluatorProcess
+from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.plan import Plan
-from rl_cluster.training.team import LocalTeam, Team
+from rl_cluster.training.team import Team
 
 
 def team_for(plan: Plan, spares: dict[str, list[Any]] | None = None) -> Team:
     """Ray must be running, unless the job has `workers: 0`; then it is not even imported."""
     if not plan.job.workers:
         return LocalTeam(plan)
-    if plan.job.preset.by_rllib:
+    if plan.job.method.external:
         from rl_cluster.cluster.rllib_team import RllibTeam
 
         return RllibTeam(plan)

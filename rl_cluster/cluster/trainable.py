@@ -21,15 +21,15 @@ from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job import Job, WorkerRange
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
 from rl_cluster.runs.run_folder import JOB, FolderLock
 from rl_cluster.runs.signals import accept_sigterm, stop_requests
+from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices
-from rl_cluster.training.team import LocalTeam
 from rl_cluster.training.threads import compute_threads
 
 # A driver and its server. They reserve no CPU, so this is what keeps too many of them off the head.

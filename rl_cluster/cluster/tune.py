@@ -94,7 +94,7 @@ class _Dispatcher(tune.search.Searcher):
         values = self.sweep.values(leg.configuration)
         job = self.sweep.design.job(values, leg.seed)
         # The server stops on the very step. A falling step size needs the whole budget, so that leg is watched instead.
-        if leg.milestone and job.schedule != "linear":
+        if leg.milestone and not job.method.scheduled_keys:
             job = job.model_copy(update={"stop": job.stop.model_copy(update={"steps": leg.milestone})})
         place: dict[str, Any] = {"folder": str(self.sweep.path / leg.trial), "workdir": job.workdir, "path": sys.path}
         # A population copies the last weights of its leaders, so those are the ones to compare.

@@ -31,7 +31,7 @@ def make_vector(job: Job, backend: str, spec: Any, size: int, **extra_kwargs: An
     if job.wrappers:
         raise Unfit(backend, "wrappers need single environments")
     if job.continuing:
-        raise Unfit(backend, f"it spends a step on each reset, which objective: {job.objective} would count")
+        raise Unfit(backend, f"it spends a step on each reset, which objective: {job.method.objective} would count")
     if taken := BATCH_ARGUMENTS & job.env_kwargs.keys():
         raise Unfit(backend, f"env_kwargs sets {min(taken)}, which the back end must choose")
     make = {"native": _native, "ale": _ale, "envpool": Pool}[backend]

@@ -39,7 +39,7 @@ class Allowance:
         self._length = float(np.mean(lengths)) if lengths else UNKNOWN_EPISODE_LENGTH
         self._credit = np.array([0, 0, 0, math.inf] if plan.repeats else [math.inf, math.inf, math.inf, 0])
         self._step_seconds, self._side_by_side = tested.task.step_seconds, tested.task.backend != "plain"
-        learns = job.preset.estimator != "score"
+        learns = job.method.uses_gradients
         self._effort = LEARNING_EFFORT + EFFORT_PER_STEP * plan.envs_per_worker if learns else 1.0
         if tested.task.backend == "native" and self._step_seconds < QUICK_VECTOR_SECONDS:
             self._credit[1:3] = math.inf

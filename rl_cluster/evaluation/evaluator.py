@@ -18,7 +18,7 @@ from rl_cluster.evaluation.readings import Cost, Reading, Request
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.network import Network
 from rl_cluster.rollout import Collector, Episode
-from rl_cluster.training.plan import Plan, exploration
+from rl_cluster.training.plan import Plan
 from rl_cluster.variables import expanded
 
 
@@ -130,7 +130,7 @@ class _Player:
 
     def __init__(self, plan: Plan, request: Request, collector: Collector, meanwhile: Callable[[], None]) -> None:
         self.plan, self.request, self.collector, self.meanwhile = plan, request, collector, meanwhile
-        self._exploration = exploration(plan.job)
+        self._exploration = plan.job.method.exploration_at()
         self._action_rng = np.random.default_rng([request.seed, 1])
         self._began, self._calls_before = awake_time(), collector.batch.watch.calls
         self._forward_passes = self._resets = 0

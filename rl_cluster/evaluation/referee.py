@@ -10,9 +10,8 @@ import numpy as np
 from rl_cluster.evaluation.allowance import Allowance
 from rl_cluster.evaluation.evaluator import Evaluation
 from rl_cluster.evaluation.readings import Reading, Request, step_limit
-from rl_cluster.networks.distribution import Exploration
 from rl_cluster.training.messages import Snapshot, Stretch
-from rl_cluster.training.plan import Plan, exploration
+from rl_cluster.training.plan import Plan
 
 Result = TypeVar("Result")
 # Work that yields whenever it has to wait, so that the driver can go on meanwhile.
@@ -85,8 +84,7 @@ class Referee:
 
     def entries(self, contender: Contender) -> list[Entry]:
         """Its ways of acting. A search never samples, and nor does Q-learning without exploration."""
-        samples = self.job.preset.estimator != "score" and exploration(self.job) != Exploration()
-        return [Entry(contender, greedy) for greedy in (True, False)[: 1 + samples]]
+        return [Entry(contender, greedy) for greedy in (True, False)[: 1 + self.job.method.samples_actions]]
 
     @property
     def training_step_limit(self) -> int:

@@ -82,7 +82,7 @@ def _outline(space: Any, name: str) -> Any:
 
 
 def design(job: Job, task: Task) -> Architecture:
-    network, estimator = job.network, job.preset.estimator
+    network, method = job.network, job.method
     leaves = leaves_of(task.observation_space, "observation")
     layouts = {} if network.kind == "mlp" else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
     codec = ObservationCodec(task.observation_space, {k: v for k, v in layouts.items() if v}, task.mask_source)
@@ -98,15 +98,14 @@ def design(job: Job, task: Task) -> Architecture:
 
     if network.hidden != "auto":
         hidden = list(network.hidden)
-    elif table or (estimator == "score" and network.kind != "mlp"):
+    elif table or (not method.uses_gradients and network.kind != "mlp"):
         hidden = []
     elif any(leaf.size > 4096 for leaf in leaves if leaf.name in images):
         hidden = [512]
     else:
         hidden = [64] if images or network.trunk else [64, 64]
     lstm_size = (network.lstm_size or 64) if network.kind == "lstm" else 0
-    critic = estimator in ("critic", "action-value")
-    # A trunk is dear enough to share; small dense networks learn better apart.
+    # A trunk is expensive enough to share; small dense networks learn better apart.
     shared = bool(images or lstm_size or network.trunk) if network.shared == "auto" else network.shared
     return Architecture(
         observation_space=task.observation_space,
@@ -116,8 +115,8 @@ def design(job: Job, task: Task) -> Architecture:
         hidden=hidden,
         activation=("relu" if images else "tanh") if network.activation == "auto" else network.activation,
         bias=not table,
-        critic=critic,
-        shared=shared and critic and not job.separate_critic,
+        critic=method.has_critic,
+        shared=shared and method.has_critic and not method.separate_critic,
         lstm_size=lstm_size,
         trunk=network.trunk,
         trunk_kwargs=network.trunk_kwargs,

@@ -28,7 +28,7 @@ def heading(plan: Plan) -> str:
     place = "" if job.workers else " in this process"
     env = getattr(job.env, "__name__", plain(job.env))
     team = f"{workers}{place}, each with {plan.envs_per_worker} environment{'s' * (plan.envs_per_worker > 1)}"
-    return f"{job.algorithm} on {env}: {team}; network: {plan.architecture}"
+    return f"{job.algorithm_name} on {env}: {team}; network: {plan.architecture}"
 
 
 class Display:

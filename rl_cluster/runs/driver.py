@@ -19,7 +19,6 @@ from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import Prepared
 from rl_cluster.runs.run_folder import MetricsLog, write_job, write_summary
 from rl_cluster.training.messages import Snapshot, Status
-from rl_cluster.training.plan import exploration
 from rl_cluster.training.progress import Progress
 from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
@@ -188,7 +187,7 @@ class Driver:
 
     def _save(self, snapshot: Snapshot) -> None:
         self.judge.save()
-        record = snapshot.record | {"exploration": exploration(self.job), "history": self.history}
+        record = snapshot.record | {"exploration": self.job.method.exploration_at(), "history": self.history}
         if self.judge.confirmation:
             record["confirmed"] = self.judge.confirmation.record()
         snapshot = dataclasses.replace(snapshot, record=record)

@@ -24,7 +24,7 @@ from rl_cluster.runs.checkpoints import (
     serials,
 )
 from rl_cluster.training.messages import Claim, Snapshot, Status
-from rl_cluster.training.plan import Plan, exploration
+from rl_cluster.training.plan import Plan
 
 # A run that only a target can end fails once its confirmation has failed so many times in a row.
 CONFIRMATION_FAILURE_LIMIT = 3
@@ -232,7 +232,7 @@ class Judge:
         return _distinct([*([self.periodic.peak] if self.periodic.peak else []), *self.periodic.unjudged])
 
     def _write(self, kind: str, snapshot: Snapshot, record: dict[str, Any], serial: int | None = None) -> int:
-        record = {"steps": snapshot.record["steps"], "exploration": exploration(self.job)} | record
+        record = {"steps": snapshot.record["steps"], "exploration": self.job.method.exploration_at()} | record
         frozen = Snapshot(snapshot.weights, snapshot.statistics, {}, record)
         return save_checkpoint(self.path, kind, self.plan.architecture, frozen, serial)
 

@@ -8,33 +8,23 @@ from rl_cluster.envs.loading import working_in
 from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError
 from rl_cluster.evaluation.environment import checked_test, evaluation_job, first_scenario
-from rl_cluster.job import ENVIRONMENT_KEYS, Job
-from rl_cluster.job_file import PYTHON_OBJECT, make_job, plain, read_settings, with_overrides
+from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings, refuse
+from rl_cluster.job_file import PYTHON_OBJECT, anchored, plain, read_settings, refuse_lost_objects, with_overrides
+from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import without
+from rl_cluster.methods.table import method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
-from rl_cluster.presets import PRESETS, ignored_keys
 from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.saved_policy import with_trunk
 from rl_cluster.training.messages import Snapshot
-from rl_cluster.training.plan import Plan, check_method_fits, env_indices
+from rl_cluster.training.plan import Plan, env_indices
 from rl_cluster.training.progress import Progress
 from rl_cluster.variables import changed_variables, value_digests, variables_in
 
-# The stored weights, optimiser and statistics mean something only under these.
-FIXED_KEYS = (
-    "algorithm",
-    "network",
-    "init_from",
-    "optimizer",
-    "baseline",
-    "critic_fit",
-    "objective",
-    "normalize_observations",
-    "normalize_returns",
-    "population",
-)
+# The stored weights and statistics mean something only while these keys, and the method's `permanent_keys`, stay.
+PERMANENT_KEYS = ("algorithm", "network", "init_from", "normalize_observations")
 
 
 class Prepared(NamedTuple):
@@ -52,13 +42,13 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         architecture = design(job, task)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)
-    check_method_fits(job, network)
+    _check_network(job, network)
     plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
     if not job.init_from:
         return Prepared(*_with_digests(plan, Snapshot(network.initial_weights(job.network.log_std), {})), [])
     source = load_checkpoint(Path(job.init_from))
     _check_same_network(source.architecture, plan)
-    stale = {"rewards", "advantages"} | (set() if job.normalize_returns else {"returns"})
+    stale = {"rewards", "advantages"} | (set() if job.method.normalize_returns else {"returns"})
     statistics = without(source.snapshot.statistics, stale)
     if bool(statistics.keys() - {"returns"}) > job.normalize_observations:
         raise JobError("init_from: those weights need normalize_observations: true")
@@ -67,6 +57,19 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     if not job.inherits_log_std:
         weights[network.log_stds] = job.network.log_std
     return Prepared(*_with_digests(plan, Snapshot(weights, statistics)), source.skipped)
+
+
+def _check_network(job: Job, network: Network) -> None:
+    name, given = job.algorithm_name, job.network
+    faults = {
+        "network.activation would be ignored: this network has no hidden layer": (
+            given.activation != "auto" and not network.architecture.hidden
+        ),
+        f"network.log_std would be ignored: {name} samples no continuous action here": (
+            given.log_std != NetworkSettings().log_std and not (network.actions.numbers and job.method.samples_actions)
+        ),
+    }
+    refuse(job.method.network_faults(name, network) | faults)
 
 
 def _stored_digests(snapshot: Snapshot) -> dict[str, str]:
@@ -102,15 +105,18 @@ def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
     if not (path / JOB).is_file():
         raise JobError(f"{path} is not a run folder: it has no {JOB}")
     stored = read_settings(path / JOB)
-    # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
-    _refuse_changes(stored, {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored})
     settings = with_overrides(stored, overrides)
+    # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
+    words = {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored}
+    _refuse_changes(stored, words, PERMANENT_KEYS)
+    refuse_lost_objects({"algorithm": settings.get("algorithm")})
+    kind = method_class(anchored(settings, Path()))
+    _refuse_changes(stored, words, kind.permanent_keys)
     # Stored keys that the overrides leave without effect are not the user's fault.
-    algorithm, given = str(stored.get("algorithm")), {key: item for key, item in settings.items() if item is not None}
-    idle = [*(ignored_keys(algorithm, given) if algorithm in PRESETS else ())]
+    idle = [*kind.idle_keys({key: item for key, item in settings.items() if item is not None})]
     idle += ["interleave"] * (settings.get("workers") != 0)
     job = make_job({key: value for key, value in settings.items() if key in overrides or key not in idle})
-    _refuse_changes(stored, plain(job))
+    _refuse_changes(stored, plain(job), (*PERMANENT_KEYS, *kind.permanent_keys))
     return job
 
 
@@ -121,8 +127,8 @@ def free_env_index(path: Path) -> int:
     return env_indices(job).stop
 
 
-def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
-    for key in FIXED_KEYS:
+def _refuse_changes(before: dict[str, Any], after: dict[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
         if key in after and not _same(before.get(key), after[key]):
             raise JobError(f"{key} cannot change in a run that has begun; train a new one, perhaps with init_from")
 
@@ -179,7 +185,7 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
     job.require_variables()
     _check_device(job)
     plan, checkpoint = reopen(path, job, first_env_index)
-    if plan.architecture.shared and job.separate_critic:
+    if plan.architecture.shared and job.method.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
     after = plain(job)

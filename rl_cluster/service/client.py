@@ -23,7 +23,8 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import make_job, parse_overrides
+from rl_cluster.job_file import parse_overrides
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.storage import READERS, Source, Stored
 from rl_cluster.service.entry import CONTINUATION, LINK, VALUES_KEY

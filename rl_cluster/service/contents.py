@@ -51,7 +51,12 @@ def _texts(value: Any) -> Iterator[Any]:
 def _named_by(job: Job) -> list[Any]:
     settings = job.settings()
     return list(
-        _texts([settings.get(key) for key in ("env", "env_kwargs", "wrappers", "network", "evaluation", "tune")])
+        _texts(
+            [
+                settings.get(key)
+                for key in ("algorithm", "env", "env_kwargs", "wrappers", "network", "evaluation", "tune")
+            ]
+        )
     )
 
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
-from rl_cluster.job_file import PATH_KEYS, dump_job, make_job, read_settings, readers_within, with_overrides
+from rl_cluster.job_file import PATH_KEYS, dump_job, read_settings, readers_within, with_overrides
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.run_folder import JOB, SUMMARY, read_summary
 from rl_cluster.runs.storage import Source
 from rl_cluster.runs.store import refuse_password

@@ -5,7 +5,6 @@ from typing import Any
 
 from rl_cluster.errors import RunFailed, import_extra
 from rl_cluster.job import Job
-from rl_cluster.presets import METHOD_KEYS
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.sweeps.design import Design
 
@@ -17,7 +16,8 @@ def check_environments(design: Design) -> list[Any]:
     """
 
     def shape(job: Job) -> str:
-        return repr([item for item in job if not (item[0] in METHOD_KEYS and isinstance(item[1], float))])
+        common = [item for item in job if item[0] != "method"]
+        return repr(common + [item for item in job.method if not isinstance(item[1], float)])
 
     if design.tune.search == "optuna":
         import_extra("optuna", "search: optuna", "optuna")

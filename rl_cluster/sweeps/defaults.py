@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from rl_cluster.job import Job
-from rl_cluster.presets import METHOD_KEYS, PRESETS, ignored_keys, preset_of
+from rl_cluster.job_loading import make_job
+from rl_cluster.methods.table import METHODS, method_class
 
 Settings = dict[str, Any]
 TUNE_DEFAULTS: Settings = {"seeds": 3, "samples": 16, "search": "random", "scheduler": "none", "rank_by": "return"}
@@ -42,24 +42,18 @@ def defaults_of(settings: Settings, table: Settings) -> Settings:
 
 
 def _todays_table() -> Settings:
-    def common(job: Job) -> Settings:
-        # The default of `workers` follows the machine, so the sweep's job.yaml holds it.
-        left_out = (*METHOD_KEYS, "env", "algorithm", "workers", "workdir")
-        settings = {key: value for key, value in job.settings().items() if key not in left_out}
-        return settings | {"stop": {key: value for key, value in settings["stop"].items() if key != "steps"}}
+    bare = make_job({"env": "any"})
+    # The default of `workers` follows the machine, so the sweep's job.yaml holds it.
+    left_out = (*bare.method.job_keys(), "env", "algorithm", "workers", "workdir")
+    common = {key: value for key, value in bare.settings().items() if key not in left_out}
+    steps = common["stop"].pop("steps")
 
     def method(name: str, baseline: str | None = None) -> Settings:
-        job = Job.model_validate({"env": "any", "algorithm": name, "baseline": baseline})
-        return common(job) | preset_of(name, baseline).settings
+        kind = method_class({"algorithm": name, "baseline": baseline})
+        return common | kind.job_defaults | {key: kind.model_fields[key].default for key in kind.job_keys()}
 
-    bare = Job.model_validate({"env": "any"})
-    table = {
-        "algorithm": bare.algorithm,
-        "stop": {"steps": bare.stop.steps},
-        "tune": TUNE_DEFAULTS,
-        "job": common(bare),
-    }
-    methods = {name: method(name) for name in PRESETS} | {"reinforce with critic": method("reinforce", "critic")}
+    table = {"algorithm": bare.algorithm, "stop": {"steps": steps}, "tune": TUNE_DEFAULTS, "job": common}
+    methods = {name: method(name) for name in METHODS} | {"reinforce with critic": method("reinforce", "critic")}
     return json.loads(json.dumps(table | {"methods": methods}))  # As sweep.json will give it back.
 
 
@@ -79,8 +73,8 @@ class Defaults:
         if isinstance(stop := given.get("stop", {}), dict) and not any(map(_is_limit, stop.values())):
             given["stop"] = filled(stop, self.table["stop"])
         changed = differences(self.of(given), defaults_of(given, self._today))
-        if isinstance(given["algorithm"], str) and given["algorithm"] in PRESETS:
-            ignored = ignored_keys(given["algorithm"], changed | given)
+        if isinstance(given["algorithm"], str) and given["algorithm"] in METHODS:
+            ignored = method_class(given).idle_keys(changed | given)
             changed = {key: value for key, value in changed.items() if key not in ignored}
         return filled(settings | given, changed)
 

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, ValidationError, model_validator
 
 from rl_cluster.errors import JobError
-from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps, WorkerRange
-from rl_cluster.job_file import PYTHON_OBJECT, explain, make_job, plain, with_overrides
-from rl_cluster.presets import METHOD_KEYS
-from rl_cluster.runs.preparation import FIXED_KEYS
+from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps, WorkerRange, refuse
+from rl_cluster.job_file import PYTHON_OBJECT, explain, plain, with_overrides
+from rl_cluster.job_loading import make_job
 from rl_cluster.secrecy import remember_literals, shown
 from rl_cluster.sweeps.defaults import Defaults, filled
 from rl_cluster.sweeps.identity import ENVIRONMENT, environment_of, evaluation_environment_of, point_identity
@@ -171,11 +170,8 @@ class Design:
                 f"a scheduler gives every trial the same budget, so {key} cannot be an axis": (
                     root == "stop" and tune.scheduler != "none"
                 ),
-                f"scheduler: pbt cannot change {key} in a live run; make it a list": (
-                    tune.scheduler == "pbt" and key in self.ranges and not _is_live(key)
-                ),
             }
-        _refuse(faults)
+        refuse(faults, "tune: ")
 
     def _check_jobs(self) -> None:
         tune = self.tune
@@ -186,26 +182,25 @@ class Design:
                 f"make {' or '.join(keys)} a list"
             )
         for job in self.jobs:
-            stop = job.stop
-            _refuse(
-                {
-                    "a trial's worker count is fixed, so workers cannot be a range": isinstance(
-                        job.workers, WorkerRange
-                    ),
-                    "trials are ranked by evaluation, so evaluation.seconds cannot be 0": not job.evaluates,
-                    f"scheduler: {tune.scheduler} needs stop.steps": tune.scheduler != "none" and not stop.steps,
-                    f"rank_by: {tune.rank_by} counts to a target, so it needs one, such as stop.return": (
-                        tune.rank_by != "return"
-                        and (stop.mean_return, stop.reward_per_step, stop.info) == (None, None, {})
-                    ),
-                    f"scheduler: pbt cannot move the state of {job.algorithm} between trials": (
-                        tune.scheduler == "pbt" and job.preset.by_rllib
-                    ),
-                    f"check_steps must be below stop.steps, and at least 1/{MAX_ROUNDS} of it": (
-                        tune.check_steps and not tune.check_steps < self.budget <= MAX_ROUNDS * tune.check_steps
-                    ),
-                }
-            )
+            stop, pbt = job.stop, tune.scheduler == "pbt"
+            faults = {
+                "a trial's worker count is fixed, so workers cannot be a range": isinstance(job.workers, WorkerRange),
+                "trials are ranked by evaluation, so evaluation.seconds cannot be 0": not job.evaluates,
+                f"scheduler: {tune.scheduler} needs stop.steps": tune.scheduler != "none" and not stop.steps,
+                f"rank_by: {tune.rank_by} counts to a target, so it needs one, such as stop.return": (
+                    tune.rank_by != "return" and not stop.targets
+                ),
+                f"scheduler: pbt cannot move the state of {job.algorithm_name} between trials": (
+                    pbt and job.method.external
+                ),
+                f"check_steps must be below stop.steps, and at least 1/{MAX_ROUNDS} of it": (
+                    tune.check_steps and not tune.check_steps < self.budget <= MAX_ROUNDS * tune.check_steps
+                ),
+            }
+            for key in self.ranges:
+                reason = f"scheduler: pbt cannot change {key} in a live run; make it a list"
+                faults[reason] = pbt and key not in job.method.live_keys()
+            refuse(faults, "tune: ")
 
     def _point(self, values: Values) -> Point:
         corners = [
@@ -247,13 +242,3 @@ def _is_finite(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, float) or math.isfinite(value)
-
-
-def _is_live(key: str) -> bool:
-    return key in METHOD_KEYS and key not in (*FIXED_KEYS, "schedule")
-
-
-def _refuse(faults: dict[str, Any]) -> None:
-    for reason, found in faults.items():
-        if found:
-            raise JobError(f"tune: {reason}")

@@ -46,7 +46,7 @@ def point_identity(job: Job, values: Settings, ranges: Settings, defaults: Defau
     ]
     apart = (*ADJUSTABLE, "init_from")
     kept = {key: value for key, value in settings.items() if key not in apart}
-    if job.schedule == "linear":  # Its step sizes follow from its budget.
+    if job.method.scheduled_keys:  # Its settings follow from its budget.
         kept["stop"] = settings["stop"]
     swept = {key: value for key, value in values.items() if key.partition(".")[0] in apart}
     return _digest([with_overrides(kept, ranges), swept])

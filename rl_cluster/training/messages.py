@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_cluster.maths.moments import Statistics
-from rl_cluster.methods.learner import Context
-from rl_cluster.methods.updates import Order
+from rl_cluster.methods.base import Context, Contribution
 from rl_cluster.rollout import Episode
 
 OUTLIER_RATIO = 50
@@ -19,10 +18,8 @@ class WorkerStats:
     """What a worker saw and spent on the way to one push."""
 
     steps: int = 0
-    reused: int = 0  # Samples in the clipped steps behind a change in weights.
     episodes: list[Episode] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     incidents: list[dict[str, str]] = field(default_factory=list)  # For the user, each with `kind` and `message`.
 
@@ -33,8 +30,7 @@ class Push:
     incarnation: int  # Rises when the worker is replaced.
     sequence: int  # Rises with each push, so that a repeat is known.
     generation: int  # Rises when the server starts from a checkpoint, which rolls versions back.
-    version: int  # Of the weights that were used.
-    payload: Any  # None: only a stats, and a request for fresh weights.
+    contribution: Contribution
     stats: WorkerStats
     fault: str | None = None  # Why a payload is missing.
 
@@ -44,9 +40,8 @@ class Reply:
     generation: int
     weights: np.ndarray
     context: Context
-    steps: int
-    orders: list[Order]
     stop: bool
+    assignment: Any = None  # What the learner wants of this worker in particular.
 
 
 @dataclass

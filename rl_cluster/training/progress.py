@@ -77,7 +77,6 @@ class Progress:
         if staleness is not None:
             self._staleness.append(staleness)
         self._spent.update(stats.seconds)
-        self.add_losses(stats.losses)
 
     def take_stretch(self) -> Stretch:
         stretch, self.stretch = self.stretch, Stretch()
@@ -152,21 +151,21 @@ class Progress:
         )
 
     def scores(self) -> dict[str, Any]:
-        rate, gamma = self.reward_per_step, self.job.gamma
+        rate, gamma = self.reward_per_step, self.job.method.gamma
         scores = {"return_mean": self.return_mean, "reward_per_step": rate}
         if self.job.continuing:
             scores["average_value"] = rate / (1 - gamma) if rate is not None and gamma < 1 else None
         return scores
 
-    def report(self, workers: int, rate: float) -> dict[str, Any]:
+    def report(self, workers: int, settings: dict[str, float]) -> dict[str, Any]:
         """One line of metrics.jsonl; docs/metrics.md explains the keys."""
         steps, seconds, cpu = self._reported
         elapsed, spent = max(self.seconds - seconds, 1e-9), self._spent.total() or 1
-        shares = {name: self._spent[name] / spent for name in ("environment", "gradient", "waiting")}
+        fractions = {name: self._spent[name] / spent for name in ("environment", "gradient", "waiting")}
         server_load = min(1.0, (process_time() - cpu) / elapsed) if self.job.workers else None
-        bottleneck = max(shares, key=lambda name: shares[name])
+        bottleneck = max(fractions, key=lambda name: fractions[name])
         if bottleneck == "waiting":
-            others = "network" if self.job.preset.asynchronous else "slowest worker"
+            others = "network" if self.job.method.asynchronous else "slowest worker"
             bottleneck = "server" if (server_load or 0) > 0.4 else others
         row = {
             "steps": self.steps,
@@ -180,14 +179,12 @@ class Progress:
             "staleness_max": max(self._staleness, default=0),
             "steps_per_second": (self.steps - steps) / elapsed,
             "pushes_per_second": len(self._staleness) / elapsed,
-            **{f"{name}_share": share for name, share in shares.items()},
+            **{f"{name}_share": fraction for name, fraction in fractions.items()},
             "server_load": server_load,
             "bottleneck": bottleneck,
         }
-        if "learning_rate" in self.job.preset.settings:
-            row |= {"learning_rate": self.job.learning_rate * rate}
         means = {name: sum(values) / len(values) for name, values in self._losses.items()}
-        row |= {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
+        row |= settings | {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
         row |= {f"info/{key}": mean for key, mean in info_means(self.recent).items()}
         self._begin_report()
         return row

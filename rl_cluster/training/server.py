@@ -1,17 +1,18 @@
-"""The parameter server: master weights, optimiser, statistics and counters. It never waits for a worker."""
+"""The parameter server: master weights, statistics, membership and counters. It never waits for a worker."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from rl_cluster.clock import awake_time
-from rl_cluster.errors import NonFinite
-from rl_cluster.maths.moments import Statistics, merged
-from rl_cluster.methods.learner import Context
-from rl_cluster.methods.updates import Contribution, Order, Updater
+from rl_cluster.envs.loading import users_code
+from rl_cluster.errors import JobError, NonFinite, RunFailed
+from rl_cluster.maths.moments import merged
+from rl_cluster.methods.base import Context, Metrics, Regime
 from rl_cluster.training.candidates import Freezer
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, WorkerStats
 from rl_cluster.training.plan import Plan
@@ -19,8 +20,7 @@ from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
 # So many non-finite pushes within so many end the run.
 FAULT_LIMIT, FAULT_WINDOW = 5, 1000
-# A push this many times as stale as the usual one is dropped.
-STALENESS_MARGIN = 16
+Outcome = tuple[np.ndarray, Metrics] | Exception  # Of one step of the learner.
 
 
 @dataclass
@@ -30,21 +30,29 @@ class Member:
     sequence: int = 0
     pushes: int = 0
     episodes: int = 0
-    unlearned: WorkerStats | None = None  # A rollout whose change in weights is still to come.
+    unlearned: WorkerStats | None = None  # A rollout whose contribution is still to come.
     moved_at: float = field(default_factory=awake_time)
 
 
 class ParameterServer:
-    """Calls that can end a synchronous round return the replies that are now due, by worker."""
+    """Calls that can end a synchronous round return the replies that are now due, by worker.
 
-    def __init__(self, plan: Plan, start: Snapshot) -> None:
-        self.job = job = plan.job
+    If it is given `in_background`, a learner with a clock of its own takes its steps there, and whoever runs one passes
+    its outcome to `stepped`. Otherwise the learner takes all the steps that are due before a call returns.
+    """
+
+    def __init__(
+        self, plan: Plan, start: Snapshot, in_background: Callable[[Callable[[], Outcome]], None] | None = None
+    ) -> None:
+        self.job, self.method = plan.job, plan.job.method
         self.generation: int = start.record["generation"]
         self.weights, self.statistics = start.weights, dict(start.statistics)
-        self.progress = Progress(job, start)
-        state = {name: array.copy() for name, array in start.rule.items()}
-        sizes = (plan.actor_size, len(self.weights))
-        self.updater = Updater(job, plan.architecture, sizes, state, plan.rng(self.generation))
+        self.progress = Progress(plan.job, start)
+        self._setup = plan.setup(plan.rng(self.generation))
+        with users_code("starting the learner"):
+            self.learner = self.method.learner(self._setup, {name: array.copy() for name, array in start.rule.items()})
+        self._in_background = in_background if self.learner.own_clock else None
+        self._is_stepping = self._round_is_closed = False
         self.members: dict[int, Member] = {}
         self.stop_reason: str | None = self.progress.stop_reason()
         self.failure: str | None = None
@@ -55,10 +63,11 @@ class ParameterServer:
         self._incidents: list[dict[str, str]] = []
         self._faults: deque[int] = deque(maxlen=FAULT_LIMIT)
         self._retired: dict[int, int] = {}
-        self._orders: dict[int, list[Order]] = {}
-        self._gathered: list[tuple[Push, int]] = []  # With its staleness: waiting for the next update.
+        self._assignments: dict[int, Any] = {}
+        self._gathered: list[Push] = []  # Waiting to go to the learner.
+        self._received: list[Push] = []  # With the learner, and waiting for its next step.
         self._held: dict[int, Push] = {}  # Synchronous methods: this round's pushes, unanswered.
-        self._paused: set[int] = set()  # Synchronous methods: workers whose reply awaits the verdict on a claim.
+        self._paused: set[int] = set()  # Synchronous methods: workers whose reply awaits the update or the driver.
 
     @property
     def version(self) -> int:
@@ -97,7 +106,7 @@ class ParameterServer:
         counts, member = self.progress.counts, self._member(push.worker, push.incarnation)
         if self.stop_reason:
             return {push.worker: self._reply(push.worker, push.incarnation)}
-        counted = push.payload is not None or push.fault is not None
+        counted = push.contribution.payload is not None or push.fault is not None
         counts["gradients_pushed"] += counted
         if not member or push.sequence <= member.sequence or push.generation != self.generation:
             # From a replaced worker, a repeat, or from before a rollback.
@@ -108,7 +117,7 @@ class ParameterServer:
         member.pushes += 1
         member.episodes += len(push.stats.episodes)
         self._incidents += push.stats.incidents
-        if not self.job.preset.asynchronous:
+        if not self.method.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
         if member.unlearned:  # Counted only now, so that the run does not end before the rollout has had its say.
@@ -117,24 +126,10 @@ class ParameterServer:
         if counted:
             self._gather(push)
         else:
-            self._absorb(push.stats.statistics)
-        if len(self._gathered) >= self._pushes_per_update():
-            self._update()
+            self._absorb([push])
+        self._learn()
         self._review()
         return {push.worker: self._reply(push.worker, push.incarnation)}
-
-    def _pushes_per_update(self) -> int:
-        """Averaging half the workers' pushes keeps staleness near two updates, however many workers there are."""
-        if not self.job.preset.asynchronous:
-            return len(self.members)
-        if self.job.preset.sends == "change":
-            return 1
-        return max(1, len(self.members) // 2) if self.job.pushes_per_update == "auto" else self.job.pushes_per_update
-
-    def _max_staleness(self) -> int:
-        if self.job.max_staleness != "auto":
-            return self.job.max_staleness
-        return STALENESS_MARGIN * max(2, len(self.members) // self._pushes_per_update())
 
     def _close_round(self) -> dict[int, Reply]:
         if not self._held or self._held.keys() != self.members.keys():
@@ -142,10 +137,17 @@ class ParameterServer:
         held, self._held = self._held, {}
         for worker in sorted(held):
             self._gather(held[worker])
-        self._update()
-        self._orders = self.updater.orders(sorted(self.members))
-        self._review()
         self._paused |= held.keys()
+        self._round_is_closed = True
+        self._learn()
+        return self._open_round()
+
+    def _open_round(self) -> dict[int, Reply]:
+        if self._is_stepping or not self._round_is_closed:
+            return {}
+        self._round_is_closed = False
+        self._assignments = self.learner.assignments(sorted(self.members))
+        self._review()
         # Were training to go on meanwhile, the step at which the run ends would depend on the clock.
         return (
             {} if self._pauses_for_claims and self.freezer.claim_is_open and not self.stop_reason else self._release()
@@ -157,21 +159,23 @@ class ParameterServer:
 
     def reject_claim(self) -> dict[int, Reply]:
         self.freezer.reject_claim()
-        return self._release()
+        return {} if self._round_is_closed else self._release()
 
     def _gather(self, push: Push) -> None:
-        staleness = self.version - push.version
+        contribution = push.contribution
         with np.errstate(all="ignore"):
-            broken = isinstance(push.payload, np.ndarray) and not np.isfinite(push.payload @ push.payload)
+            payload = contribution.payload
+            broken = isinstance(payload, np.ndarray) and not np.isfinite(np.vdot(payload, payload))
         if push.fault or broken:
             self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
             return
-        self.progress.add(push.stats, staleness)
-        if staleness > self._max_staleness():
+        self.progress.add(push.stats, self.version - contribution.version)
+        self.progress.add_losses(contribution.metrics)
+        if self.version - contribution.version > self._regime().max_staleness:
             self.progress.counts["gradients_dropped"] += 1
-            self._absorb(push.stats.statistics)
+            self._absorb([push])
         else:
-            self._gathered.append((push, staleness))
+            self._gathered.append(push)
 
     def _fault(self, message: str, pushes: int) -> None:
         counts = self.progress.counts
@@ -181,76 +185,111 @@ class ParameterServer:
         if len(self._faults) == FAULT_LIMIT and self._faults[-1] - self._faults[0] < FAULT_WINDOW:
             self.failure = f"{message}. That has happened {FAULT_LIMIT} times, so the run ends"
 
-    def _update(self) -> None:
-        gathered, self._gathered = self._gathered, []
-        if not gathered:
-            return
-        started = awake_time()
-        own: Statistics = reduce(merged, (push.stats.statistics for push, _ in gathered))
-        parts = [
-            Contribution(push.payload, age * push.stats.reused / self.job.minibatch_size) for push, age in gathered
-        ]
-        try:
-            with np.errstate(all="ignore"):
-                weights = self.updater.update(self.weights, parts, self._context(), own)
-                if not np.isfinite(weights @ weights):
-                    raise NonFinite("the updated weights are not finite")
-        except NonFinite as error:
-            self._fault(f"worker {', '.join(str(push.worker) for push, _ in gathered)}: {error}", len(gathered))
-            return
-        # Replaced, never changed in place: replies and snapshots hold on to the old ones.
-        self.weights = weights
-        self._absorb(own)
-        self.progress.counts["gradients_applied"] += len(gathered)
-        self.progress.counts["updates"] += 1
-        self.progress.add_losses(self.updater.losses)
-        if (busy := awake_time() - started) > 1:  # No heartbeat could get through meanwhile.
-            for member in self.members.values():
-                member.moved_at += busy
+    def _learn(self, ending: bool = False) -> None:
+        """Hands the learner the pushes for an update, and has it step for as long as it has work to do."""
+        enough = 1 if ending or self._round_is_closed else self._regime().pushes_per_update
+        while not (self._is_stepping or self.failure or (self.stop_reason and not ending)):
+            context = self._context()
+            self.learner.method = self.method.at(context)
+            if len(self._gathered) >= enough:
+                self._received, self._gathered = self._gathered, []
+                self.learner.receive([push.contribution for push in self._received], context)
+            if not self.learner.is_due(context):
+                self._accept()
+                return
+            step = partial(self._step, self.weights, context)
+            if self._in_background and not ending:
+                self._is_stepping = True
+                self._in_background(step)
+            else:
+                self._publish(step())
 
-    def _absorb(self, statistics: Statistics) -> None:
-        self.statistics = merged(self.statistics, statistics)
-        if advantages := statistics.get("advantages"):
-            window = advantages.size * (self._context().peers if self.job.preset.sends == "change" else 1)
-            self.statistics["advantages"] = self.statistics["advantages"].at_most(window)
+    def _step(self, weights: np.ndarray, context: Context) -> Outcome:
+        """It may run in another thread, so it touches nothing but the learner."""
+        try:
+            with users_code("the learner"), np.errstate(all="ignore"):
+                updated, metrics = self.learner.step(weights, context)
+                if not np.isfinite(updated @ updated):
+                    raise NonFinite("the updated weights are not finite")
+                # A frozen weight has no gradient, but it may have momentum from before it was frozen.
+                if updated is not weights and self._setup.frozen is not None:
+                    np.copyto(updated, weights, where=self._setup.frozen)
+        except (RunFailed, JobError) as error:
+            return error
+        return updated, metrics
+
+    def stepped(self, outcome: Outcome) -> dict[int, Reply]:
+        self._is_stepping = False
+        if not self.stop_reason:  # Or else the last weights have been frozen, and must stay the last.
+            self._publish(outcome)
+            self._learn()
+        if self.failure:
+            return self.halt("failure")
+        return self._open_round()
+
+    def _publish(self, outcome: Outcome) -> None:
+        if isinstance(outcome, NonFinite):
+            senders = ", ".join(str(push.worker) for push in self._received)
+            self._fault(f"{f'worker {senders}' if senders else 'the learner'}: {outcome}", len(self._received))
+            self._received = []
+        elif isinstance(outcome, Exception):
+            self.failure = str(outcome)
+        else:
+            self.weights, metrics = outcome
+            self._accept()
+            self.progress.counts["updates"] += 1
+            self.progress.add_losses(metrics)
+
+    def _accept(self) -> None:
+        if self._received:
+            self._absorb(self._received)
+            self.progress.counts["gradients_applied"] += len(self._received)
+            self._received = []
+
+    def _absorb(self, pushes: list[Push]) -> None:
+        own = reduce(merged, (push.stats.statistics | push.contribution.moments for push in pushes))
+        self.statistics = self.method.merge(self.statistics, own, len(self.members))
         if rewards := self.statistics.get("rewards"):
             self.progress.rewards = self.statistics["rewards"] = rewards.at_most(REWARD_WINDOW)
 
     def _review(self) -> None:
         self.failure = self.failure or self.progress.unseen_stop_key()
         if reason := "failure" if self.failure else self.progress.stop_reason():
-            self.halt(reason)
+            self._stop(reason)
         else:
             # An evaluation that was asked for gets a line of metrics to itself.
             self._report(forced=self.freezer.review(self.weights, self.statistics, ended=False))
 
     def _report(self, forced: bool) -> None:
         if self.progress.report_due(forced):
-            self.reports.append(self.progress.report(self._live_workers(), self._rate()))
+            settings = self.method.at(self._context()).reported_settings()
+            self.reports.append(self.progress.report(self._live_workers(), settings))
 
-    def halt(self, reason: str) -> dict[int, Reply]:
+    def _stop(self, reason: str) -> None:
         if not self.stop_reason:
             self.stop_reason = reason
             self.progress.stop_clock()
-            self._update()
+            self._learn(ending=True)
             self.freezer.review(self.weights, self.statistics, ended=True)
             self._report(forced=True)
+
+    def halt(self, reason: str) -> dict[int, Reply]:
+        self._stop(reason)
         held, self._held = self._held, {}
         self.progress.counts["gradients_dropped"] += len(held)
         self._paused |= held.keys()
         return self._release()
 
-    def _rate(self) -> float:
-        return 1 - self.progress.fraction if self.job.schedule == "linear" else 1.0
+    def _regime(self) -> Regime:
+        return self.method.regime(self._setup.workload, len(self.members))
 
     def _context(self) -> Context:
-        peers = {"batch": 1, "change": len(self.members)}.get(self.job.preset.sends, self._pushes_per_update())
-        return Context(self.version, self.statistics, self._rate(), peers)
+        progress = self.progress
+        return Context(self.version, self.statistics, progress.steps, len(self.members), 1 - progress.fraction)
 
     def _reply(self, worker: int, incarnation: int) -> Reply:
         stop = self.stop_reason is not None or not self._member(worker, incarnation)
-        orders = self._orders.get(worker, [])
-        return Reply(self.generation, self.weights, self._context(), self.progress.steps, orders, stop)
+        return Reply(self.generation, self.weights, self._context(), stop, self._assignments.get(worker))
 
     def _live_workers(self) -> int:
         return sum(member.joined for member in self.members.values())
@@ -277,12 +316,13 @@ class ParameterServer:
         return status
 
     def snapshot(self) -> Snapshot:
+        """Only between the learner's steps."""
         record = self.progress.record() | {"generation": self.generation}
         # A run that starts from this snapshot has lost the pushes that now wait.
-        record["gradients_dropped"] += len(self._gathered) + len(self._held)
+        record["gradients_dropped"] += len(self._gathered) + len(self._received) + len(self._held)
         return Snapshot(
             self.weights,
             self.statistics,
-            {name: array.copy() for name, array in self.updater.state.items()},
+            {name: array.copy() for name, array in self.learner.state.items()},
             record,
         )

@@ -17,8 +17,7 @@ def compute_threads(job: Job, needs_torch: bool) -> Iterator[None]:
     # Having freed one large block, glibc keeps smaller ones for reuse, instead of faulting in each batch's anew.
     np.empty(30_000_000, np.uint8)
     with contextlib.ExitStack() as stack:
-        lbfgs = job.critic_fit == "lbfgs" or job.preset.rule == "quasi-newton"
-        if needs_torch or job.gpus_per_worker or "torch" in sys.modules or (lbfgs and not job.workers):
+        if needs_torch or job.gpus_per_worker or "torch" in sys.modules or (job.method.needs_torch and not job.workers):
             import torch
 
             stack.callback(torch.set_num_threads, torch.get_num_threads())

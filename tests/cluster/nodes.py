@@ -15,7 +15,7 @@ from rl_cluster.cluster.ray_team import RayTeam
 from rl_cluster.cluster.roles import evaluation_for
 from rl_cluster.cluster.startup import EMBEDDED_VARIABLES, QUIET
 from rl_cluster.evaluation.process import EvaluatorProcess
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
 

@@ -6,7 +6,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from rl_cluster.errors import JobError
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.storage import Stored
 from rl_cluster.service.shipping import SHIPPED_CODE, runtime_env
 from rl_cluster.service.submission import checked, checked_resume

@@ -10,7 +10,7 @@ import pytest
 import ray
 
 import rl_cluster
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests import commands
 from tests.cluster.nodes import cluster_of

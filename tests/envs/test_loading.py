@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 import rl_cluster
 from rl_cluster import JobError
 from rl_cluster.envs.task import check_task
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from tests.probes import Clock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding environment")

@@ -12,7 +12,7 @@ import rl_cluster
 from rl_cluster import JobError
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.envs.task import check_task
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.preparation import prepare
 from tests.collecting import collecting
 from tests.probes import Clock, Masked

@@ -8,14 +8,16 @@ import torch
 from gymnasium import spaces
 
 from rl_cluster.envs.env_batch import Watch
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
+from rl_cluster.methods.policy_gradient import PolicyUpdate
+from rl_cluster.methods.table import METHODS, method_class
 from rl_cluster.networks.distribution import Distribution
-from rl_cluster.presets import PRESETS
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.team import LocalTeam
+from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.worker import Worker
 
-OURS = [name for name, preset in PRESETS.items() if not preset.by_rllib]
+CLASSES = {name: method_class({"algorithm": name}) for name in METHODS}
+OURS = [name for name, kind in CLASSES.items() if not kind.external]
 OBSERVATIONS = {
     "box": (spaces.Box(0, 10, (2,)), lambda cue: np.float32([4 + 2 * cue, 5])),
     "discrete": (spaces.Discrete(2), lambda cue: cue),
@@ -147,11 +149,20 @@ def server_after(updates, start_from=None, **settings):
     return team.server
 
 
-def learner_and_rollout(**settings):
-    """A learner whose weights are random, and a rollout of its own that does not start from a reset."""
+def worker_and_rollout(**settings):
+    """A worker whose weights are random, and a rollout of its own that does not start from a reset."""
     plan, snapshot, _ = prepared(**settings)
     worker = Worker(plan, 0, 0, 0, Watch())
     worker.network.load(snapshot.weights + worker.rng.normal(0, 0.1, len(snapshot.weights)))
     choose = partial(Distribution.sample, rng=worker.rng)
     worker.collector.steps(choose, 2)
-    return worker.learner, worker.collector.steps(choose, 7)
+    return worker, worker.collector.steps(choose, 7)
+
+
+def update_of(worker):
+    return PolicyUpdate(worker.plan.job.method, worker.network, worker.rule.setup.rng, {})
+
+
+def update_and_rollout(**settings):
+    worker, rollout = worker_and_rollout(**settings)
+    return update_of(worker), rollout

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Normal
 
-from rl_cluster.methods.batch_rules import fisher_product
+from rl_cluster.methods.base import Context
+from rl_cluster.methods.second_order import fisher_product
 from rl_cluster.networks.network import Network
-from tests.methods.probes import ACTIONS, Match, learner_and_rollout
+from tests.methods.probes import ACTIONS, Match, update_and_rollout, worker_and_rollout
 
 dense_jobs = st.fixed_dictionaries(
     {
@@ -46,10 +47,10 @@ def in_torch(network, weights, features):
 @given(dense_jobs)
 def test_the_gradient_of_the_whole_loss(job):
     loss_settings = {"algorithm": "ppo", "entropy_weight": 0.3, "value_weight": 0.7, "clip": 0.1}
-    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, **loss_settings, **job)
-    network, (batch, _) = learner.network, learner.estimate(rollout)
-    network.move(learner.rng.normal(0, 0.05, network.size))  # So that some ratios are clipped.
-    found = learner.gradient(batch, network.forward(batch.features, track=True))
+    update, rollout = update_and_rollout(env=Match, envs_per_worker=3, **loss_settings, **job)
+    network, (batch, _) = update.network, update.estimate(rollout, {})
+    network.move(update.rng.normal(0, 0.05, network.size))  # So that some ratios are clipped.
+    found = update.gradient(batch, network.forward(batch.features, track=True))
 
     weights = torch.tensor(network.weights).double().requires_grad_()
     columns, values = in_torch(network, weights, batch.features)
@@ -62,28 +63,29 @@ def test_the_gradient_of_the_whole_loss(job):
 
 @given(dense_jobs)
 def test_the_fisher_product_is_the_curvature_of_the_kl(job):
-    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
-    network, (batch, outputs) = learner.network, learner.estimate(rollout)
+    update, rollout = update_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
+    network, (batch, outputs) = update.network, update.estimate(rollout, {})
     start, direction = torch.tensor(network.weights).double(), np.zeros(network.size, np.float32)
-    direction[network.actor] = learner.rng.normal(size=network.actor.stop)
+    direction[network.actor] = update.rng.normal(size=network.actor.stop)
 
     def kl(weights):
         old, new = (in_torch(network, point, batch.features)[0] for point in (start, weights))
         return sum(map(torch.distributions.kl_divergence, old, new)).mean()
 
     expected = torch.autograd.functional.vhp(kl, start, torch.tensor(direction).double())[1]
-    assert_close(fisher_product(learner, batch, outputs, direction[network.actor]), expected[network.actor])
+    assert_close(fisher_product(update.network, batch, outputs, direction[network.actor]), expected[network.actor])
 
 
 @given(st.integers(0, 1000), st.booleans())
 def test_the_gradient_of_one_step_q_learning(seed, shared):
     settings = {"algorithm": "q-learning", "gae_lambda": 0, "gamma": 0.9, "normalize_returns": False, "seed": seed}
-    learner, rollout = learner_and_rollout(env=Match, network={"hidden": [4], "shared": shared}, **settings)
-    found, weights = learner.rollout_gradient(rollout), torch.tensor(learner.network.weights).double().requires_grad_()
+    worker, rollout = worker_and_rollout(env=Match, network={"hidden": [4], "shared": shared}, **settings)
+    found = worker.rule.gradient(rollout, Context(0, {})).payload
+    weights = torch.tensor(worker.network.weights).double().requires_grad_()
 
     def action_values(features):
         rows = features["vector"].reshape(-1, 2)
-        (choice,), values = in_torch(learner.network, weights, {"vector": rows})
+        (choice,), values = in_torch(worker.network, weights, {"vector": rows})
         return (values[:, None] + choice.logits - choice.logits.max(1, True).values).view(-1, len(rollout.state), 2)
 
     now = action_values(rollout.features)
@@ -96,14 +98,14 @@ def test_the_gradient_of_one_step_q_learning(seed, shared):
 @settings(max_examples=15)
 @given(dense_jobs)
 def test_the_torch_tower_agrees_with_the_dense_one(job):
-    learner, rollout = learner_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
-    direction, results = learner.rng.standard_normal(learner.network.actor.stop, np.float32), []
-    twin = Network(learner.network.architecture, use_torch=True)
-    twin.load(learner.network.weights)
-    for network in (learner.network, twin):
-        learner.network = network
-        batch, outputs = learner.estimate(rollout)
-        results.append([batch.log_probs, learner.gradient(batch, outputs), network.tangent(direction)])
+    update, rollout = update_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
+    direction, results = update.rng.standard_normal(update.network.actor.stop, np.float32), []
+    twin = Network(update.network.architecture, use_torch=True)
+    twin.load(update.network.weights)
+    for network in (update.network, twin):
+        update.network = network
+        batch, outputs = update.estimate(rollout, {})
+        results.append([batch.log_probs, update.gradient(batch, outputs), network.tangent(direction)])
     for dense, autograd in zip(*results, strict=True):
         assert_close(dense, autograd)
 
@@ -112,13 +114,13 @@ def test_the_torch_tower_agrees_with_the_dense_one(job):
 @pytest.mark.parametrize(("sees", "kind"), [("box", "lstm"), ("image", "cnn"), ("image", "lstm")])
 def test_trunks_gradients_and_tangents_match_finite_differences(sees, kind, shared):
     network = {"kind": kind, "shared": shared, "hidden": [8], "activation": "tanh"}
-    learner, rollout = learner_and_rollout(
+    update, rollout = update_and_rollout(
         env=Match, env_kwargs={"sees": sees, "does": "box"}, algorithm="a2c", envs_per_worker=3, network=network
     )
-    network, (batch, outputs) = learner.network, learner.estimate(rollout)
-    gradient, start = learner.gradient(batch, outputs), network.weights.copy()
+    network, (batch, outputs) = update.network, update.estimate(rollout, {})
+    gradient, start = update.gradient(batch, outputs), network.weights.copy()
     # Near the gradient, where the slope stands well above rounding, but not on it, so that every part counts.
-    direction = gradient + gradient.std() * learner.rng.standard_normal(network.size, np.float32)
+    direction = gradient + gradient.std() * update.rng.standard_normal(network.size, np.float32)
     direction /= np.linalg.norm(direction)
     tangent = network.tangent(direction[network.actor])[:, 0]
 
@@ -126,9 +128,10 @@ def test_trunks_gradients_and_tangents_match_finite_differences(sees, kind, shar
         network.load(start + step * direction)
         moved = network.forward(batch.features, batch.memory)
         return np.r_[
-            learner.policy_loss(batch, moved)[0] + learner.value_loss(batch, moved.values)[0], moved.policy.means[:, 0]
+            update.policy_loss(batch, moved)[0] + update.value_loss(batch, moved.values, 0.5)[0],
+            moved.policy.means[:, 0],
         ]
 
-    gradients = (measure(1e-3) - measure(-1e-3)) / 2e-3
-    assert gradients[0] == pytest.approx(gradient @ direction, rel=0.02)
-    assert_close(gradients[1:], tangent, 0.05)
+    slopes = (measure(1e-3) - measure(-1e-3)) / 2e-3
+    assert slopes[0] == pytest.approx(gradient @ direction, rel=0.02)
+    assert_close(slopes[1:], tangent, 0.05)

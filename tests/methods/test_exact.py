@@ -8,10 +8,10 @@ import torch
 
 import rl_cluster
 from rl_cluster.envs.env_batch import Watch
-from rl_cluster.methods.batch_rules import fisher_product
+from rl_cluster.methods.second_order import fisher_product
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.training.worker import Worker
-from tests.methods.probes import Loops, Steady, Tabular, prepared, server_after
+from tests.methods.probes import Loops, Steady, Tabular, prepared, server_after, update_of
 
 LOGITS = torch.tensor([[0.4, -0.3], [-0.5, 0.2], [0.3, 0.0]], dtype=torch.float64)
 TRUE_VALUES = Tabular.values(LOGITS).numpy()
@@ -37,10 +37,10 @@ def experience(batches=BATCHES, episodes=EPISODES):
 @cache
 def estimates(reweigh=None, **settings):
     """The uphill gradient from each batch."""
-    learner, found = worker_for(**{"algorithm": "reinforce"} | settings).learner, []
+    update, found = update_of(worker_for(**{"algorithm": "reinforce"} | settings)), []
     for rollout in experience():
-        batch, outputs = learner.estimate(rollout)
-        found.append(-learner.gradient(reweigh(batch, rollout) if reweigh else batch, outputs, "actor")[:6])
+        batch, outputs = update.estimate(rollout, {})
+        found.append(-update.gradient(reweigh(batch, rollout) if reweigh else batch, outputs, "actor")[:6])
     return np.array(found)
 
 
@@ -101,16 +101,16 @@ def test_variance_falls_with_each_idea():
 
 def test_the_optimal_constant_beats_the_mean_which_beats_none():
     def spread(baseline):
-        learner = worker_for(algorithm="reinforce", credit="episode", baseline=baseline).learner
-        return np.var([learner.rollout_gradient(rollout) for rollout in experience(100, 60)], 0).sum()
+        update = update_of(worker_for(algorithm="reinforce", credit="episode", baseline=baseline))
+        return np.var([update.gradient(*update.estimate(rollout, {})) for rollout in experience(100, 60)], 0).sum()
 
     assert spread("optimal") < spread("mean") < spread("none")
 
 
 def test_the_sampled_fisher_matrix_is_the_true_one():
-    learner = worker_for(algorithm="trpo", rollout_steps="episode").learner
-    batch, outputs = learner.estimate(experience(1, 6000)[0])
-    found = [fisher_product(learner, batch, outputs, axis) for axis in np.eye(6, dtype=np.float32)]
+    update = update_of(worker_for(algorithm="trpo", rollout_steps="episode"))
+    batch, outputs = update.estimate(experience(1, 6000)[0], {})
+    found = [fisher_product(update.network, batch, outputs, axis) for axis in np.eye(6, dtype=np.float32)]
     visits = torch.linalg.inv(torch.eye(3) - Tabular.chain(LOGITS)[1])[0]
     scores = torch.func.jacrev(lambda logits: logits.log_softmax(1))(LOGITS).reshape(6, 6)
     true = scores.T @ ((visits[:, None] * LOGITS.softmax(1)).reshape(6, 1) * scores)

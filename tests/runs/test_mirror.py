@@ -16,7 +16,7 @@ import yaml
 
 import rl_cluster
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs import claims, mirror
 from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoint, save_checkpoint, serials
 from rl_cluster.runs.mirror import Mirror, check_storage, mirrored

@@ -4,7 +4,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster import JobError
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.witnesses import Witness
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import rl_cluster
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs import driver as driving
 from rl_cluster.runs import judge
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
-from rl_cluster.training.team import LocalTeam
+from rl_cluster.training.local_team import LocalTeam
 from tests.witnesses import Witness
 
 WITNESS = "tests.witnesses:Witness"

@@ -16,7 +16,7 @@ import rl_cluster
 from rl_cluster import JobError, RunFailed
 from rl_cluster.envs.loading import find_spec
 from rl_cluster.envs.vector import make_vector
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.preparation import prepare_resume
 from tests.commands import rl_cluster as command
 from tests.secretive import SECRET, holding, write_secretive

@@ -6,7 +6,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster.errors import JobError
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.checkpoints import load_checkpoint, save_checkpoint
 from rl_cluster.runs.mirror import mirrored
 from rl_cluster.runs.storage import copy_home, keeping_receipt

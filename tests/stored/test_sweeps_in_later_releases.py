@@ -4,13 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import pydantic
 import pytest
 from pydantic import Field
 
 import rl_cluster
 from rl_cluster import job as model
 from rl_cluster.job_file import dump_job, plain, read_settings
-from rl_cluster.presets import PRESETS
+from rl_cluster.methods.table import METHODS, method_class
 from rl_cluster.runs.checkpoints import load_checkpoint
 from rl_cluster.sweeps.defaults import TUNE_DEFAULTS
 from rl_cluster.sweeps.ranking import rank, verdicts
@@ -21,10 +22,12 @@ STORED = Path(__file__).parent
 RECORDS = json.loads((STORED / "sweep-records.json").read_text())
 
 
-def change_presets(monkeypatch):
-    for preset in PRESETS.values():
-        for key in preset.settings.keys() & {"learning_rate", "noise", "temperature", "momentum", "gae_lambda"}:
-            monkeypatch.setitem(preset.settings, key, 0.0123)
+def change_defaults(monkeypatch):
+    keys = {"learning_rate", "noise", "temperature", "momentum", "gae_lambda"}
+    for kind in [method_class({"algorithm": name}) for name in METHODS]:
+        fields = dict.fromkeys(keys & set(kind.job_keys()), (float | str, 0.0123))
+        later = pydantic.create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **fields)
+        monkeypatch.setattr(f"{kind.__module__}.{kind.__name__}", later)
 
 
 def upgrade(monkeypatch, novelty=1):
@@ -51,6 +54,7 @@ def upgrade(monkeypatch, novelty=1):
 
     class Job(model.Job):
         new: int = novelty
+        algorithm: str = "trpo"
         seed: int = 40
         normalize_observations: bool = False
         network: Network = Field(default_factory=Network)
@@ -61,13 +65,13 @@ def upgrade(monkeypatch, novelty=1):
         @classmethod
         def _with_defaults(cls, given):
             wrappers = model._with_bare_names(given.get("wrappers", []))
-            return super()._with_defaults({"algorithm": "trpo"} | given | {"wrappers": wrappers})
+            return super()._with_defaults(given | {"wrappers": wrappers})
 
-    for module in ("job_file", "sweeps.defaults"):
+    for module in ("job_loading", "methods.table"):
         monkeypatch.setattr(f"rl_cluster.{module}.Job", Job)
     monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.Stop", Stop)
     monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.EvaluationSettings", Evaluation)
-    change_presets(monkeypatch)
+    change_defaults(monkeypatch)
     for key, value in {"seeds": 5, "samples": 2, "scheduler": "asha"}.items():
         monkeypatch.setitem(TUNE_DEFAULTS, key, value)
 
@@ -170,7 +174,7 @@ def test_the_ranking_says_which_scores_are_of_the_latest_weights(tmp_path):
 def test_a_new_trial_trains_as_the_stored_ones_did(tmp_path, monkeypatch):
     """This also fails if `auto` comes to mean another network or batch, which the sweep must then write out."""
     sweep = shutil.copytree(STORED / "format-1" / "grid", tmp_path / "grid")
-    change_presets(monkeypatch)
+    change_defaults(monkeypatch)
     rl_cluster.resume(sweep, progress=False, **{"tune.seeds": 3, "tune.space.learning_rate": [0.001]})
     old, new = sweep / "000-seed1", sweep / "000-seed3"
     assert holds(read_settings(new / "job.yaml"), read_settings(old / "job.yaml") | {"seed": 3})

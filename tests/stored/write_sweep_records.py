@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rl_cluster.presets import PRESETS
+from rl_cluster.methods.table import METHODS
 from tests.sweeps.scored import BASE, open_sweep, play
 
 RANGES = {"space": {"gamma": {"uniform": [0.9, 1]}}, "samples": 3, "seeds": 1}
@@ -27,7 +27,7 @@ SWEEPS = {
     "optuna": {"tune": RANGES | {"search": "optuna"}},
     "asha": {"tune": RANGES | {"scheduler": "asha"}},
     "pbt": {"tune": RANGES | {"scheduler": "pbt", "check_steps": 3000}},
-    "methods": {"tune": {"space": {"algorithm": list(PRESETS)}, "seeds": 1}, "workers": 1},
+    "methods": {"tune": {"space": {"algorithm": list(METHODS)}, "seeds": 1}, "workers": 1},
     "baselines": {"tune": {"space": {"baseline": ["time", "critic"]}, "seeds": 1}, "algorithm": "reinforce"},
     "switches": {"tune": {"space": {"exploration": ["greedy", "softmax"]}, "seeds": 1}, "algorithm": "q-learning"},
     "odd keys": {"tune": {"space": {"optimizer": ["adam", "sgd"], "stop.steps": [9000]}, "seeds": 1}} | ODD_KEYS,

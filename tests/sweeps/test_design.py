@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import parse_overrides, read_settings
-from rl_cluster.presets import PRESETS
+from rl_cluster.methods.actor_critic import A3C
+from rl_cluster.methods.ppo import PPO
 from rl_cluster.sweeps.design import Design, Range
 from rl_cluster.sweeps.sweep_folder import design_for
 
@@ -21,14 +22,15 @@ def design(*words):
 
 def test_numbers_in_a_grid_are_numbers():
     made = design("tune.space.learning_rate=[1e-3]", "tune.space.env_kwargs.size=[1e6, 1_000]")
-    assert [(job.learning_rate, job.env_kwargs["size"]) for job in made.jobs] == [(0.001, 1_000_000), (0.001, 1000)]
+    assert [(job.method.learning_rate, job.env_kwargs["size"]) for job in made.jobs] == [
+        (0.001, 1_000_000),
+        (0.001, 1000),
+    ]
 
 
 def test_each_algorithm_brings_its_own_defaults_and_env_may_be_an_axis_alone():
     made = Design({"tune": {"space": {"algorithm": ["a3c", "ppo"], "env": ["Acrobot-v1"]}}})
-    assert [job.learning_rate for job in made.jobs] == [
-        PRESETS[name].settings["learning_rate"] for name in ("a3c", "ppo")
-    ]
+    assert [job.method.learning_rate for job in made.jobs] == [A3C().learning_rate, PPO().learning_rate]
 
 
 def test_two_spellings_of_one_job_are_one_point():

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.runs.run_folder import write_job
 from rl_cluster.sweeps.ranking import rank, verdicts, write_ranking
 from tests.sweeps.scored import open_sweep, play

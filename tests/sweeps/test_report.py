@@ -9,7 +9,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster.cli.sweeps import print_sweep
-from rl_cluster.job_file import load_job
+from rl_cluster.job_loading import load_job
 from rl_cluster.reports.charts import Series, curves
 from rl_cluster.runs.run_folder import read_summary
 from rl_cluster.runs.signals import StopRequest

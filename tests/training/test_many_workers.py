@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import rl_cluster
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import Moments
+from rl_cluster.methods.base import Contribution
 from rl_cluster.runs.preparation import prepare
+from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.messages import Push, Snapshot, WorkerStats
 from rl_cluster.training.progress import Progress
-from rl_cluster.training.team import LocalTeam
 from tests.probes import Cue
 
 
@@ -25,14 +26,14 @@ def team_of(workers, **settings):
     return team
 
 
-def pushes_for_one_rollout(workers, stretch=1):
+def pushes_for_one_rollout(workers):
     team = team_of(workers, algorithm="a3c-ppo", backend="plain")
     worker, reply = team.workers[0], team.server.join(0, 0)
-    report, pushes = worker.work(reply, stretch), []
-    while (push := worker.work(reply, stretch)).payload is not None:
+    report, pushes = worker.work(reply), []
+    while (push := worker.work(reply)).contribution.payload is not None:
         pushes.append(push)
-    assert report.payload is None
-    assert sum(push.stats.reused for push in pushes) == 6 * report.stats.steps
+    assert report.contribution.payload is None
+    assert sum(push.contribution.samples for push in pushes) == 6 * report.stats.steps
     return report.stats.steps, len(pushes)
 
 
@@ -41,16 +42,14 @@ def test_few_workers_push_all_their_clipped_steps_at_once_and_many_push_each(wor
     assert pushes_for_one_rollout(workers) == expected
 
 
-def test_a_stretched_worker_puts_more_into_each_push_and_makes_no_more_of_them():
-    assert pushes_for_one_rollout(16, stretch=4) == (256, 12)
-
-
 def test_a_change_counts_in_full_until_the_master_has_moved_far():
     server = team_of(2, algorithm="a3c-ppo").server
 
     def moved_by(sequence, version, steps):
-        before, stats = server.weights, WorkerStats(reused=steps * server.job.minibatch_size)
-        server.push(Push(0, 0, sequence, 0, version, np.ones_like(before), stats))
+        before, samples = server.weights, steps * server.method.minibatch_size
+        server.push(
+            Push(0, 0, sequence, 0, Contribution(np.ones_like(before), version, samples=samples), WorkerStats())
+        )
         return (server.weights - before).mean()
 
     assert [moved_by(1, 0, 16), moved_by(2, 0, 16), moved_by(3, 0, 1)] == pytest.approx([1, 0.5, 1])
@@ -77,7 +76,7 @@ def test_a_worker_that_is_far_behind_is_dropped_and_the_others_go_on():
 def test_the_report_names_where_the_workers_time_goes(spent):
     progress = Progress(make_job({"env": "CartPole-v1", "workers": 0}), Snapshot(np.zeros(1), {}))
     progress.add(WorkerStats(steps=1, seconds={"environment": 1, "gradient": 1, "waiting": 1} | {spent: 8}), 0)
-    report = progress.report(1, 1)
+    report = progress.report(1, {})
     assert (report["bottleneck"], report[f"{spent}_share"]) == (spent.replace("waiting", "network"), 0.8)
 
 
@@ -85,7 +84,7 @@ def test_workers_that_wait_for_a_busy_server_blame_the_server():
     progress = Progress(make_job({"env": "CartPole-v1", "workers": 2}), Snapshot(np.zeros(1), {}))
     progress.add(WorkerStats(steps=1, seconds={"waiting": 1}), 0)
     sum(range(100_000))  # The clock has not started, so any work at all is a full load.
-    assert progress.report(2, 1)["bottleneck"] == "server"
+    assert progress.report(2, {})["bottleneck"] == "server"
 
 
 @pytest.mark.slow
@@ -110,7 +109,7 @@ def test_a_worker_whose_change_collided_halves_one_rollout_and_only_one():
         for _ in range(2):
             pushes = [worker.work(reply) for worker, reply in zip(team.workers, replies, strict=True)]
             replies = [server.push(push)[push.worker] for push in pushes]
-            lengths += [[push.stats.steps for push in pushes]] if pushes[0].payload is None else []
+            lengths += [[push.stats.steps for push in pushes]] if pushes[0].contribution.payload is None else []
     assert lengths == [[1024, 1024], [1024, 512], [1024, 1024]]
 
 
@@ -132,7 +131,7 @@ def test_a_worker_builds_on_what_the_other_has_learned_during_its_rollout():
     fresh[worker.network.actor.stop - 1] += 1  # That arm's bias.
     worker.network.load(fresh)
     before = chance_of_better_arm()
-    worker.work(dataclasses.replace(reply, weights=fresh, context=dataclasses.replace(reply.context, version=1)))
+    worker.work(dataclasses.replace(reply, weights=fresh, context=reply.context._replace(version=1)))
     assert chance_of_better_arm() > before + 0.01
 
 
@@ -141,10 +140,10 @@ def test_only_workers_with_small_rollouts_lean_on_the_others_advantages(workers,
     def change(others):
         team = team_of(workers, algorithm="a3c-ppo", backend="plain")
         worker, reply = team.workers[0], team._ready[-1][1]
-        context = dataclasses.replace(reply.context, statistics={"advantages": Moments.of(others)})
+        context = reply.context._replace(statistics={"advantages": Moments.of(others)})
         reply = dataclasses.replace(reply, context=context)
         worker.work(reply)
-        return worker.work(reply).payload
+        return worker.work(reply).contribution.payload
 
     others = np.linspace(-1, 1, 1000)
     assert np.array_equal(change(others), change(others + 50)) == independent
@@ -156,7 +155,7 @@ def test_a_rollout_that_has_been_learned_from_is_freed_without_the_cycle_collect
     gc.disable()
     try:
         worker.work(reply)
-        actions = weakref.ref(worker._reuse._batch.actions)
+        actions = weakref.ref(worker.rule._batch.actions)
         worker.work(reply)
         worker.work(reply)
         assert actions() is None
@@ -178,9 +177,9 @@ def test_a_rollout_from_before_a_restart_of_the_server_is_not_learned_from():
     team = team_of(2, algorithm="a3c-ppo", backend="plain")
     worker, reply = team.workers[0], team._ready[0][1]
     worker.work(reply)
-    assert worker.work(dataclasses.replace(reply, generation=1)).payload is None
+    assert worker.work(dataclasses.replace(reply, generation=1)).contribution.payload is None
 
 
 def test_rollouts_shorten_as_a_range_of_workers_fills():
     plan = prepare(make_job({"env": "CartPole-v1", "algorithm": "a3c-ppo", "workers": {"min": 2, "max": 64}})).plan
-    assert [plan.rollout_steps_among(live) for live in (1, 2, 3, 64)] == [128, 128, 64, 32]
+    assert [plan.job.method.regime(plan.workload, live).rollout_steps for live in (1, 2, 3, 64)] == [128, 128, 64, 32]

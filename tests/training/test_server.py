@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import Moments
+from rl_cluster.methods.base import Contribution
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Push, Snapshot, WorkerStats
 from rl_cluster.training.server import FAULT_LIMIT, ParameterServer
@@ -26,11 +27,11 @@ def serving(workers=2, **settings):
     return server
 
 
-def push(server, worker, gradient=1.0, **fields):
+def push(server, worker, gradient=1.0, version=None, **fields):
     member = server.members.get(worker)
     stats = WorkerStats(steps=10, statistics={"returns": Moments.of(np.ones(10))})
-    payload = np.full_like(server.weights, gradient)
-    fresh = Push(worker, 0, member.sequence + 1 if member else 1, server.generation, server.version, payload, stats)
+    contribution = Contribution(np.full_like(server.weights, gradient), server.version if version is None else version)
+    fresh = Push(worker, 0, member.sequence + 1 if member else 1, server.generation, contribution, stats)
     return server.push(dataclasses.replace(fresh, **fields))
 
 
@@ -92,7 +93,7 @@ def test_pushes_can_be_averaged_and_still_nobody_waits():
 def test_a_falling_step_size_follows_the_steps():
     server = serving(schedule="linear", stop={"steps": 40})
     replies = [push(server, 0)[0] for _ in range(4)]
-    assert [reply.context.rate for reply in replies] == [0.75, 0.5, 0.25, 0]
+    assert [reply.context.remaining for reply in replies] == [0.75, 0.5, 0.25, 0]
     assert [reply.weights[0] for reply in replies] == [-0.75, -1.25, -1.5, -1.5]
     assert [reply.stop for reply in replies] == [False, False, False, True]
 

@@ -6,7 +6,7 @@ import pytest
 import rl_cluster
 from rl_cluster.envs.env_batch import Watch
 from rl_cluster.envs.observations import VECTOR
-from rl_cluster.job_file import make_job
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.checkpoints import load_checkpoint
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Snapshot

@@ -1,4 +1,4 @@
-"""Every preset learns, on every space and network that suits it, and reads every setting that it accepts."""
+"""Every method learns, on every space and network that suits it, and reads every setting that it accepts."""
 
 from typing import Literal, get_args, get_origin
 
@@ -8,11 +8,11 @@ import pytest
 
 import rl_cluster
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job
-from rl_cluster.job_file import load_job, make_job, plain
-from rl_cluster.presets import METHOD_KEYS, PRESETS
+from rl_cluster.job_file import plain
+from rl_cluster.job_loading import load_job, make_job
+from rl_cluster.methods.table import methods_by_key
 from rl_cluster.runs.checkpoints import load_checkpoint
-from tests.methods.probes import OURS, Match, prepared, server_after
+from tests.methods.probes import CLASSES, OURS, Match, prepared, server_after
 
 MATCH = "tests.methods.probes:Match"
 
@@ -62,7 +62,7 @@ SENSELESS |= {(name, "shared") for name in OURS if name not in CAN_SHARE}
 
 
 def small(algorithm):
-    return {"envs_per_worker": 4} | ({"rollout_steps": 6} if "rollout_steps" in PRESETS[algorithm].settings else {})
+    return {"envs_per_worker": 4} | ({"rollout_steps": 6} if "rollout_steps" in CLASSES[algorithm].job_keys() else {})
 
 
 @pytest.mark.parametrize("network", NETWORKS)
@@ -75,7 +75,7 @@ def test_it_trains_each_network_or_refuses_it(algorithm, network):
         return
     server = server_after(3, **settings)
     assert server.progress.counts["gradients_dropped"] == 0
-    assert (server.updater.state.get("candidates", server.weights) != prepared(**settings).snapshot.weights).any()
+    assert (server.learner.state.get("candidates", server.weights) != prepared(**settings).snapshot.weights).any()
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_its_export_acts_as_the_policy_does(train, tmp_path, algorithm):
 def test_on_ray_it_learns_and_resumes_and_if_synchronous_gives_the_same_weights(ray_here, train, algorithm):
     settings = {"env": MATCH, "algorithm": algorithm, "stop": {"steps": 5000}}
     run = train(workers=2, **settings)
-    if not PRESETS[algorithm].asynchronous:
+    if not CLASSES[algorithm].asynchronous:
         np.testing.assert_array_equal(weights_of(run), weights_of(train(interleave=2, **settings)))
     rl_cluster.resume(run, progress=False, stop={"steps": 20_000})
     assert score(run) == 4
@@ -110,8 +110,8 @@ class Rich(Match):
         return observation, 3 * reward + self.np_random.random(), *rest
 
 
-def other_values(key, value):
-    kind = Job.model_fields[key].annotation
+def other_values(key, method):
+    kind, value = type(method).model_fields[key].annotation, getattr(method, key)
     choices = get_args(kind) if get_origin(kind) is Literal else ()
     special = {
         "rollout_steps": ["episode", 3],
@@ -151,15 +151,16 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
     job = load_job(None, base)
 
     def outcome(**change):
-        server = server_after(3 * job.interleave if job.preset.asynchronous else 2, **base | change)
-        return np.append(server.weights, server.updater.state.get("candidates", [])).tobytes(), server.progress.steps
+        server = server_after(3 * job.interleave if job.method.asynchronous else 2, **base | change)
+        return np.append(server.weights, server.learner.state.get("candidates", [])).tobytes(), server.progress.steps
 
-    accepted, unchanged = METHOD_KEYS & job.settings().keys(), outcome()
-    for key in sorted(METHOD_KEYS - accepted):
-        with pytest.raises(JobError, match=f"{key}: .*ignore"):
-            load_job(None, base | {key: getattr(job, key)})
+    accepted, unchanged = job.method.settings(), outcome()
+    for key, (user, *_) in methods_by_key().items():
+        if key not in accepted:
+            with pytest.raises(JobError, match=f"{key}: .*ignore"):
+                load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
-        for value in other_values(key, getattr(job, key)):
+        for value in other_values(key, job.method):
             if key == "epsilon":  # It shows only once ε has fallen that far.
                 assert outcome(exploration_steps=10, epsilon=value) != outcome(exploration_steps=10)
             elif (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
@@ -167,7 +168,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
 
 
 @pytest.mark.parametrize(
-    "variant", [*VARIANTS, *({"algorithm": name} for name in PRESETS if name not in OURS)], ids=str
+    "variant", [*VARIANTS, *({"algorithm": name} for name in CLASSES if name not in OURS)], ids=str
 )
 def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
     job = load_job(None, {"env": "CartPole-v1"} | variant)

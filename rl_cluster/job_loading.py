@@ -1,0 +1,63 @@
+"""From unchecked keys to a job with its method."""
+
+import os
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rl_cluster.envs.loading import users_code
+from rl_cluster.errors import JobError
+from rl_cluster.job import Job, refuse, section_of, suggestion
+from rl_cluster.job_file import PATH_KEYS, anchored, explain, read_settings, refuse_lost_objects, with_overrides
+from rl_cluster.methods.base import Method
+from rl_cluster.methods.table import method_class, methods_by_key
+from rl_cluster.secrecy import remember_literals
+from rl_cluster.variables import value_of, variables_in
+
+
+def load_job(path: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
+    return make_job(with_overrides(read_settings(path) if path else {}, overrides or {}))
+
+
+def make_job(settings: dict[str, Any]) -> Job:
+    """Checks the keys. Paths that are still relative start from the current folder."""
+    refuse_lost_objects(settings)
+    remember_literals(settings)
+    located = anchored(settings, Path())
+    kind = method_class(located)
+    _refuse_unknown_keys(kind, settings)
+    given = kind.job_defaults | {key: value for key, value in located.items() if value is not None}
+    checked: list[Any] = []
+    complaints = [f"{key}: {reason}" for key, reason in kind.idle_keys(given).items() if key in given]
+    for model in (Job, kind):
+        with users_code("checking the algorithm's keys"):
+            try:
+                checked.append(model.model_validate({key: given[key] for key in given.keys() & model.job_keys()}))
+            except ValidationError as error:
+                complaints.append(explain(error, settings))
+    if complaints:
+        raise JobError("\n".join(complaints))
+    job, method = checked
+    if ":" in job.algorithm_name:
+        method._reference = job.algorithm
+    job = job.model_copy(update={"method": method})
+    refuse(method.faults(job))
+    for name in os.environ.keys() & {*job.env_vars, *variables_in(settings | dict.fromkeys(PATH_KEYS))}:
+        value_of(name, "env_vars")  # From now on, no message shows it.
+    return job
+
+
+def _refuse_unknown_keys(kind: type[Method], settings: dict[str, Any]) -> None:
+    known = [*Job.job_keys(), *kind.job_keys()]
+    for key in [key for key in settings if key not in known]:
+        others = methods_by_key()
+        if key not in others:
+            advice = section_of(str(key)) or suggestion(str(key), list(dict.fromkeys([*known, *others])))
+            raise JobError(f"unknown key {key!r}; {advice}")
+        if settings[key] is not None:
+            name = settings.get("algorithm") or Job.model_fields["algorithm"].default
+            name = getattr(name, "__name__", name)
+            raise JobError(f"{key}: {name} would ignore it; it is a setting of {', '.join(others[key])}")

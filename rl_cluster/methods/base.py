@@ -1,0 +1,311 @@
+"""What a method is: its settings, its worker half and its learner half. docs/own-methods.md walks through them."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from rl_cluster.envs.loading import resolve
+from rl_cluster.job import Auto, Constant, Count, Fraction, Job, Section
+from rl_cluster.maths.moments import Statistics, merged
+from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.distribution import Exploration
+from rl_cluster.networks.network import Network
+from rl_cluster.rollout import Rollout
+
+Objective = Literal["start-value", "average-value", "average-reward"]
+Schedule = Literal["constant", "linear"]
+Metrics = dict[str, float]
+State = dict[str, np.ndarray]
+
+
+class Workload(NamedTuple):
+    """What a run's regime may depend on, besides the number of workers. It stays the same throughout the run."""
+
+    fewest_workers: int
+    envs_per_worker: int
+
+
+class Regime(NamedTuple):
+    """How much experience makes a push, and how many pushes make an update."""
+
+    rollout_steps: int | None  # Of each environment. None stands for whole episodes.
+    pushes_per_update: int
+    max_staleness: float = math.inf
+
+
+class Context(NamedTuple):
+    """What the server knows, for both halves of a method."""
+
+    version: int  # The number of updates behind the master weights.
+    statistics: Statistics  # The moments of observations, returns and the like, over all workers.
+    steps: int = 0
+    workers: int = 1
+    remaining: float = 1.0  # The fraction of the budget that is not spent.
+
+
+@dataclass
+class Contribution:
+    """What a worker half hands to the learner half."""
+
+    payload: Any  # Such as a gradient or a rollout. None only asks for fresh weights.
+    version: int  # Of the weights that it was computed from.
+    acted_version: int | None = None  # Of the weights that gathered the experience, if those were older.
+    samples: int = 0  # How many went into the minibatch steps behind it, if there were any.
+    metrics: Metrics = field(default_factory=dict)
+    moments: Statistics = field(default_factory=dict)  # To merge into the shared statistics.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a half of a method is built from."""
+
+    architecture: Architecture
+    actor_size: int  # The policy's weights come first, and the critic's follow.
+    workdir: str
+    workload: Workload
+    rng: np.random.Generator
+
+    def network(self, device: str = "cpu") -> Network:
+        """A new network, whose weights are yet to be loaded."""
+        return Network(self.architecture, self.workdir, device=device)
+
+    @cached_property
+    def frozen(self) -> np.ndarray | None:
+        """A mask of the weights that the user's trunk has frozen, if there are any."""
+        return mask if self.architecture.trunk and (mask := self.network().frozen()).any() else None
+
+
+class Acting(Protocol):
+    """A worker's environments, which act with the weights that its network has now."""
+
+    index: int
+
+    def steps(self, count: int) -> Rollout: ...
+
+    def episodes(self, count: int) -> Rollout: ...
+
+    def returns(self, episodes: int) -> list[float]:
+        """The environment's own totals of so many whole episodes."""
+
+
+M = TypeVar("M", bound="Method")
+
+
+class WorkerRule(Generic[M]):
+    """The worker half of a method. As it stands here, it pushes each rollout whole.
+
+    Before each call, `network` has the master weights, and `method` has the settings that hold now.
+    """
+
+    def __init__(self, method: M, setup: Setup, network: Network) -> None:
+        self.method, self.setup, self.network = method, setup, network
+
+    def work(self, acting: Acting, context: Context, assignment: Any) -> Contribution:
+        return Contribution(self.collect(acting, context), context.version)
+
+    def collect(self, acting: Acting, context: Context) -> Rollout:
+        if steps := self.regime(context).rollout_steps:
+            return acting.steps(steps)
+        return acting.episodes(self.method.episodes_of(acting.index, self.setup.workload))
+
+    def regime(self, context: Context) -> Regime:
+        return self.method.regime(self.setup.workload, context.workers)
+
+    def forget(self) -> None:
+        """Drops work that is half done, after a fault or after the server has gone back to a checkpoint."""
+
+
+class Learner(Generic[M]):
+    """The learner half of a method. It owns its optimiser and device, and keeps all that a resume needs in `state`.
+
+    Its calls never overlap. With `own_clock`, `step` runs in a thread of its own while the server goes on answering.
+    """
+
+    own_clock: ClassVar[bool] = True
+
+    def __init__(self, method: M, setup: Setup, state: State) -> None:
+        self.method, self.setup, self.state = method, setup, state
+        self.received: list[Contribution] = []
+
+    def receive(self, contributions: list[Contribution], context: Context) -> None:
+        self.received += contributions
+
+    def take(self) -> list[Contribution]:
+        received, self.received = self.received, []
+        return received
+
+    def is_due(self, context: Context) -> bool:
+        """Whether `step` has work to do. It is called again and again for as long as this holds."""
+        return bool(self.received)
+
+    def step(self, weights: np.ndarray, context: Context) -> tuple[np.ndarray, Metrics]:
+        """One update. It returns new weights and leaves the given ones as they are, as replies still hold them."""
+        raise NotImplementedError
+
+    def assignments(self, workers: list[int]) -> dict[int, Any]:
+        """What each worker is to do in the next round of a synchronous method, if they differ."""
+        return {}
+
+
+class Method(Section):
+    """Its fields are its job keys, except those that are `Constant`."""
+
+    asynchronous: ClassVar[bool] = False
+    # Under `auto`: the environments of all workers together, and the steps of each in a rollout.
+    total_envs: ClassVar[int] = 16
+    usual_rollout_steps: ClassVar[int] = 64
+    has_critic: ClassVar[bool] = True
+    uses_gradients: ClassVar[bool] = True
+    external: ClassVar[bool] = False  # Whether another library acts and learns, in the place of our workers.
+    job_defaults: ClassVar[dict[str, Any]] = {}
+    # A key on the left has an effect only while the key on the right has that value.
+    conditions: ClassVar[dict[str, tuple[str, Any]]] = {}
+    # A key on the left falls to 0 with the budget while the key on the right is `linear`.
+    schedules: ClassVar[dict[str, str]] = {}
+    # The stored weights, state and statistics mean something only while these keys stay the same.
+    permanent_keys: ClassVar[tuple[str, ...]] = ("objective", "normalize_returns")
+
+    rollout_steps: Literal["auto", "episode"] | Count = "auto"
+    gamma: Fraction = 0.99
+    objective: Constant[Objective] = "start-value"
+    normalize_returns: Constant[bool] = False
+    clip_rewards: Constant[Auto | bool] = False
+
+    def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
+        return WorkerRule(self, setup, network)
+
+    def learner(self, setup: Setup, state: State) -> Learner[Any]:
+        raise NotImplementedError(f"{type(self).__name__} has no learner; define one, or subclass rl_cluster.A3C")
+
+    def envs_per_worker(self, fewest_workers: int) -> int:
+        """The total is divided among the fewest workers, so that more of them do not mean a larger batch."""
+        return math.ceil(self.total_envs / fewest_workers)
+
+    def episodes_of(self, worker: int, workload: Workload) -> int:
+        """How many whole episodes this worker brings to an update."""
+        return workload.envs_per_worker
+
+    def regime(self, workload: Workload, workers: int) -> Regime:
+        """It depends on nothing but the settings and the arguments, and so never on the clock."""
+        steps = self.usual_rollout_steps if self.rollout_steps == "auto" else self.rollout_steps
+        return Regime(None if steps == "episode" else steps, 1 if self.asynchronous else workers)
+
+    def merge(self, known: Statistics, new: Statistics, workers: int) -> Statistics:
+        """The shared statistics, after those of new experience have been added."""
+        return merged(known, new)
+
+    def exploration_at(self, steps: float = math.inf) -> Exploration | None:
+        """How action values become actions after so many steps. None if the network's outputs are a policy."""
+        return None
+
+    @property
+    def samples_actions(self) -> bool:
+        return self.exploration_at() != Exploration()
+
+    @property
+    def separate_critic(self) -> bool:
+        """Whether the critic takes steps of its own, and so cannot share weights with the policy."""
+        return False
+
+    @property
+    def needs_torch(self) -> bool:
+        return False
+
+    @property
+    def continuing(self) -> bool:
+        return self.objective != "start-value"
+
+    @property
+    def whole_episodes(self) -> bool:
+        return self.rollout_steps == "episode"
+
+    @property
+    def scheduled_keys(self) -> list[str]:
+        return [key for key, switch in self.schedules.items() if getattr(self, switch) == "linear"]
+
+    def at(self, context: Context) -> Self:
+        """These settings, with the values that their schedules give them now."""
+        now = {key: value * context.remaining for key in self.scheduled_keys if (value := getattr(self, key)) != "auto"}
+        return self.model_copy(update=now) if now else self
+
+    def reported_settings(self) -> Metrics:
+        """The settings that each line of metrics.jsonl shows."""
+        keys = [key for key in ("learning_rate", *self.scheduled_keys) if key in self.job_keys()]
+        return {key: getattr(self, key) for key in keys if key != "critic_learning_rate"}
+
+    def faults(self, job: Job) -> dict[str, Any]:
+        """Reasons to refuse the job, each with whether it holds."""
+        objective, stop = f"objective: {self.objective}", job.stop
+        switch = next((self.schedules[key] for key in self.scheduled_keys), None)
+        return {
+            f"{switch}: linear needs stop.steps or stop.seconds, to know when to reach zero": (
+                switch and not (stop.steps or stop.seconds)
+            ),
+            f"{objective} is for tasks that never end, so it cannot use whole episodes": (
+                self.continuing and self.whole_episodes
+            ),
+            f"{objective} is ρ / (1 − gamma), so gamma must be below 1": (
+                self.objective == "average-value" and self.gamma == 1
+            ),
+            f"{objective} is scored per step: use stop.reward_per_step, not stop.return": (
+                self.continuing and stop.mean_return is not None
+            ),
+            f"clip_rewards would change the very average that {objective} maximises": (
+                self.continuing and self.clip_rewards is True
+            ),
+            "network.shared: the critic takes steps of its own here, so it cannot share weights": (
+                job.network.shared is True and self.separate_critic
+            ),
+            f"network.shared: {job.algorithm_name} has no critic to share weights with": (
+                job.network.shared is True and not self.has_critic
+            ),
+            "network.kind: lstm learns through the steps of a rollout, and these have only one": (
+                job.network.kind == "lstm" and self.rollout_steps == 1
+            ),
+        }
+
+    def network_faults(self, name: str, network: Network) -> dict[str, Any]:
+        """As `faults`, once the environment's spaces are known. `name` is the job's name for this method."""
+        return {}
+
+    @classmethod
+    def variant(cls, given: dict[str, Any]) -> type["Method"]:
+        """The class for a job with these unchecked keys, where one of them decides what the other keys are."""
+        return cls
+
+    @classmethod
+    def idle_keys(cls, given: dict[str, Any]) -> dict[str, str]:
+        """The keys that would have no effect beside the given ones, each with the reason."""
+        values = {
+            key: given.get(key, cls.model_fields[key].default) for key in cls.job_keys() & cls.model_fields.keys()
+        }
+        return {
+            key: f"it would be ignored with {switch}: {values[switch]}"
+            for key, (switch, value) in cls.conditions.items()
+            if values.get(switch, value) != value
+        }
+
+    def live_keys(self) -> list[str]:
+        """The keys that can change while a run trains."""
+        return [key for key in self.settings() if key not in (*self.permanent_keys, *self.schedules.values())]
+
+    def settings(self) -> dict[str, Any]:
+        """Every key that has an effect, as a job file spells it."""
+        keys = set(self.job_keys()) - self.idle_keys(dict(self)).keys()
+        spelt = self.model_dump(mode="json", by_alias=True, exclude_none=True, fallback=lambda _: "<python object>")
+        return {key: value for key, value in spelt.items() if key in keys}
+
+    _reference: str | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Other processes have not imported the user's file, so its method travels under the name in the job."""
+        return (_from_file, (self._reference, dict(self))) if self._reference else super().__reduce_ex__(protocol)
+
+
+def _from_file(reference: str, values: dict[str, Any]) -> Method:
+    method = resolve(reference, ".", "algorithm").variant(values).model_construct(**values)
+    method._reference = reference
+    return method
