@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_cluster.envs.env_batch import EnvBatch, Step
-from rl_cluster.envs.observations import Features
+from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.errors import JobError, NonFinite
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.dense import Memory
-from rl_cluster.networks.distribution import Distribution
+from rl_cluster.networks.distribution import Distribution, Exploration
 from rl_cluster.networks.network import Network
 
 MAX_EPISODE_STEPS = 100_000
@@ -34,6 +34,7 @@ class Rollout:
 
     features: Features
     actions: np.ndarray
+    log_probs: np.ndarray  # Of the actions, under the policy that took them.
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -43,6 +44,7 @@ class Rollout:
     cuts: np.ndarray  # [2, cuts]: step and environment
     cut_features: Features
     cut_state: np.ndarray
+    version: int = 0  # Of the weights that acted; the oldest, if several did.
     moments: Statistics = field(default_factory=dict)  # Of its own observations, rewards and returns.
 
     @property
@@ -76,12 +78,13 @@ class Rollout:
             ),
             state=np.concatenate([part.state for part in parts]),
             cut_state=np.concatenate([part.cut_state for part in parts]),
+            version=min(part.version for part in parts),
             moments=reduce(merged, (part.moments for part in parts)),
             **{name: beside([getattr(part, name) for part in parts], name == "terminated") for name in _PER_STEP},
         )
 
 
-_PER_STEP = ("actions", "rewards", "terminated", "truncated", "real")
+_PER_STEP = ("actions", "log_probs", "rewards", "terminated", "truncated", "real")
 
 
 def _stacked(rows: list[Features]) -> Features:
@@ -97,13 +100,13 @@ class _Recorder:
         self.steps: list[tuple[np.ndarray, ...]] = []
         self.cuts: list[tuple[np.ndarray, Features, np.ndarray]] = []
 
-    def add(self, features: Features, actions: np.ndarray, step: Step, state: np.ndarray) -> None:
+    def add(self, features: Features, policy: Distribution, actions: np.ndarray, step: Step, state: np.ndarray) -> None:
         time = len(self.steps)
         if time == 0 or time == self.capacity:
             self._make_room(features, actions)
         for name, value in features.items():
             self.seen[name][time] = value
-        self.steps.append((actions, step.rewards, step.terminated, step.truncated, step.real))
+        self.steps.append((policy.outputs, actions, step.rewards, step.terminated, step.truncated, step.real))
         if step.last_features:
             self._cut(step.truncated, step.last_features, state)
 
@@ -125,15 +128,23 @@ class _Recorder:
         places[0], places[1] = len(self.steps) - 1, rows
         self.cuts.append((places, features, state[rows]))
 
-    def finish(self, features: Features, state: np.ndarray) -> Rollout:
-        actions, rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
+    def finish(
+        self, features: Features, state: np.ndarray, network: Network, exploration: Exploration | None
+    ) -> Rollout:
+        outputs, actions, rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
+        seen = {name: value[: len(real)] for name, value in self.seen.items()}
+        # For all steps at once, which costs a small part of what it would at each step.
+        policy = network.distribution(np.concatenate(outputs), np.concatenate(seen[MASK]) if MASK in seen else None)
+        rows = np.concatenate(actions)
+        log_probs = policy.explored_log_prob(rows, exploration) if exploration else policy.log_prob(rows)
         terminated |= ~real
         going = ~truncated[-1]
         self._cut(going, {name: value.compress(going, 0) for name, value in features.items()}, state)
         places, cut_features, cut_states = zip(*self.cuts, strict=True)
         return Rollout(
-            {name: value[: len(real)] for name, value in self.seen.items()},
+            seen,
             actions,
+            log_probs.reshape(real.shape),
             rewards,
             terminated,
             truncated,
@@ -155,13 +166,17 @@ class Collector:
         self._must_reset = True
         self._everyone = np.ones(batch.size, bool)
 
-    def steps(self, choose: Chooser, count: int) -> Rollout:
-        """`count` steps of every environment, going on from where the last rollout left off."""
-        return self._run(choose, count, self._everyone, whole=False, record=True)
+    def steps(self, choose: Chooser, count: int, exploration: Exploration | None = None) -> Rollout:
+        """`count` steps of every environment, going on from where the last rollout left off.
 
-    def whole_episodes(self, choose: Chooser, count: int) -> Rollout:
+        If `choose` samples with an `exploration`, the log-probabilities need that too.
+        """
+        return self._record(choose, count, self._everyone, False, exploration)
+
+    def whole_episodes(self, choose: Chooser, count: int, exploration: Exploration | None = None) -> Rollout:
         """Exactly `count` episodes. Each is waited for, so that short ones are not favoured."""
-        return Rollout.join([self._run(choose, MAX_EPISODE_STEPS, wave, True, True) for wave in self._waves(count)])
+        waves = [np.arange(self.batch.size) < left for left in range(count, 0, -self.batch.size)]
+        return Rollout.join([self._record(choose, MAX_EPISODE_STEPS, wave, True, exploration) for wave in waves])
 
     def play(self, choose: Chooser, seeds: list[Any], options: list[Any], limit: int) -> tuple[Features, int]:
         """An episode for each seed, side by side, keeping no experience.
@@ -170,10 +185,10 @@ class Collector:
         """
         self.batch.watch.in_environment = True
         self._begin(first := self.batch.begin_episodes(seeds, options))
-        return first, self._run(choose, limit, np.arange(self.batch.size) < len(seeds), True, False)
-
-    def _waves(self, count: int) -> list[np.ndarray]:
-        return [np.arange(self.batch.size) < left for left in range(count, 0, -self.batch.size)]
+        unfinished = self._run(choose, limit, np.arange(self.batch.size) < len(seeds), True).nonzero()[0].tolist()
+        for row in unfinished:
+            self._end_episode(row, {})
+        return first, len(unfinished)
 
     def draw_seeds(self) -> list[int]:
         """A vector environment counts up from the first, so they leave it room."""
@@ -185,13 +200,27 @@ class Collector:
         # An episode's length is the time less its start, and a step that is not real moves the start on.
         self._totals, self._starts, self._time = np.zeros(size), np.zeros(size, np.int64), 0
 
-    def _run(self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, record: bool) -> Any:
-        watch, recurrent = self.batch.watch, self.network.state_size > 0
-        watch.in_environment = True
+    def _record(
+        self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, exploration: Exploration | None
+    ) -> Rollout:
+        self.batch.watch.in_environment = True
         if self._must_reset:
             self._begin(self.batch.reset(self.draw_seeds()))
-        self._must_reset = True  # Unless this ends well, the environments are in no known state.
         recorder = _Recorder(min(limit, 128) if whole else limit, self._state)
+        if self._run(choose, limit, active, whole, recorder).any() and whole:
+            raise JobError(
+                f"an episode has not ended in {limit:,} steps, and this job learns from whole episodes. "
+                "Give the environment a time limit, or use a method with rollouts of fixed length"
+            )
+        with np.errstate(all="ignore"):  # What is not finite is refused further on, by name.
+            return recorder.finish(self._features, self._state, self.network, exploration)
+
+    def _run(
+        self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, recorder: _Recorder | None = None
+    ) -> np.ndarray:
+        """Returns which environments are still active. With `whole`, each stops at the end of its episode."""
+        recurrent = self.network.state_size > 0
+        self._must_reset = True  # Unless this ends well, the environments are in no known state.
         for _ in range(limit):
             memory = Memory(self._state) if recurrent else None
             outputs = self.network.forward(self._features, memory, critic=recurrent)
@@ -203,8 +232,8 @@ class Collector:
             self._time += 1
             if step.real is not self._everyone:
                 self._starts += ~step.real
-            if record:
-                recorder.add(self._features, actions, step, outputs.state if recurrent else self._state)
+            if recorder:
+                recorder.add(self._features, outputs.policy, actions, step, outputs.state if recurrent else self._state)
             self._features = step.features
             if recurrent:
                 self._state = outputs.state * (step.real & ~step.terminated & ~step.truncated)[:, None]
@@ -214,19 +243,10 @@ class Collector:
                 active = active & ~step.terminated & ~step.truncated
                 if not active.any():
                     break
-        watch.in_environment = False
+        self.batch.watch.in_environment = False
         check_return(sum(map(abs, self._totals.tolist())))
         self._must_reset = whole and (bool(active.any()) or not self.batch.can_pause)
-        if not record:
-            for row in active.nonzero()[0].tolist():
-                self._end_episode(row, {})
-            return int(active.sum())
-        if whole and active.any():
-            raise JobError(
-                f"an episode has not ended in {limit:,} steps, and this job learns from whole episodes. "
-                "Give the environment a time limit, or use a method with rollouts of fixed length"
-            )
-        return recorder.finish(self._features, self._state)
+        return active
 
     def _end_episode(self, row: int, info: dict[str, float]) -> None:
         total = self._totals.item(row)

@@ -87,8 +87,8 @@ class Acting(Protocol):
 
     def episodes(self, count: int) -> Rollout: ...
 
-    def returns(self, episodes: int) -> list[float]:
-        """The environment's own totals of so many whole episodes."""
+    def greedy_returns(self, episodes: int) -> list[float]:
+        """The environment's own totals of so many episodes, in which it takes the likeliest actions."""
 
 
 M = TypeVar("M", bound="Method")

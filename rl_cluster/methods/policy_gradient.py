@@ -86,13 +86,16 @@ class PolicyUpdate:
     def estimate(
         self, rollout: Rollout, known: Statistics, peers: int = 1, track: bool = True
     ) -> tuple[Batch, Outputs]:
-        """The batch to learn from, and the network's outputs for it. `peers` rollouts like this one make an update."""
+        """The batch to learn from, and the network's outputs for it, which without `track` are only the values.
+
+        `peers` is how many rollouts like this one make an update.
+        """
         method, statistics = self.method, statistics_for(rollout, known)
         self.network.normaliser.load(statistics)
         self.metrics, self.moments = {}, {}
         batch = Batch.of(rollout, method.whole_episodes)
         rewards = scaled_rewards(rollout, statistics, method.continuing)
-        outputs = self.network.forward(batch.features, batch.memory, track=track)
+        outputs = self.network.forward(batch.features, batch.memory, actor=track, track=track)
         advantages, targets = method.advantages(self, rollout, rewards, outputs)
         if method.normalize_advantages:
             own = Moments.of(advantages[rollout.real])
@@ -102,8 +105,7 @@ class PolicyUpdate:
             if pooled.size >= 2:
                 spread = max(float(np.sqrt(pooled.variance)), _least_spread(rewards, statistics))
                 advantages = (advantages - float(pooled.mean)) / (spread or 1)
-        log_probs = outputs.policy.log_prob(batch.actions)
-        return batch._replace(log_probs=log_probs, advantages=advantages.ravel(), targets=targets.ravel()), outputs
+        return batch._replace(advantages=advantages.ravel(), targets=targets.ravel()), outputs
 
     def policy_loss(self, batch: Batch, outputs: Outputs) -> tuple[float, np.ndarray]:
         """The policy's loss, with its entropy bonus, and its gradients by the distribution's parameters."""

@@ -137,7 +137,8 @@ class ClippedStepsWorker(WorkerRule[A3CPPO]):
             changes["momentum"] = AUTO_MOMENTUM if at_once else 0.0
         self.update.method = method.model_copy(update=changes)
         self._minibatches = self._batch.epochs(method.epochs, size, self.setup.rng)
-        self._at_once, self._samples_left, self._version = at_once, method.epochs * steps, context.version
+        self._at_once, self._samples_left = at_once, method.epochs * steps
+        self._version = self._acted_version = rollout.version
 
     def _next_chunk(self, context: Context) -> Contribution:
         if self._at_once and context.version != self._version:
@@ -150,7 +151,7 @@ class ClippedStepsWorker(WorkerRule[A3CPPO]):
                 break
         self._samples_left -= samples
         change = np.subtract(self.network.weights, start, out=start)
-        return Contribution(change, context.version, samples=samples, metrics=dict(self.update.metrics))
+        return Contribution(change, context.version, self._acted_version, samples, dict(self.update.metrics))
 
 
 def _recentre(batch: Batch, network: Network) -> None:
@@ -169,8 +170,8 @@ class ChangeLearner(Learner[A3CPPO]):
     own_clock = False  # An addition is quicker than a change of threads, and the reply should carry its result.
 
     def step(self, weights: np.ndarray, context: Context) -> tuple[np.ndarray, Metrics]:
-        for change in self.take():
-            # In full steps, if the other workers' changes were as long as this one.
-            delay = (context.version - change.version) * change.samples / self.method.minibatch_size
-            weights = weights + HARMLESS_DELAY / max(delay, HARMLESS_DELAY) * change.payload
-        return weights, {}
+        [change] = self.take()
+        staleness = context.version - change.version
+        # In full steps, if the other workers' changes were as long as this one.
+        delay = staleness * change.samples / self.method.minibatch_size
+        return weights + HARMLESS_DELAY / max(delay, HARMLESS_DELAY) * change.payload, {"change_staleness": staleness}

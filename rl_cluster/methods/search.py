@@ -152,7 +152,7 @@ class Scorer(WorkerRule[Search]):
         returns: dict[int, list[float]] = defaultdict(list)
         for order in assignment or ():
             self.network.load(order.weights)
-            returns[order.candidate] += acting.returns(order.episodes)
+            returns[order.candidate] += acting.greedy_returns(order.episodes)
         return Contribution(returns, context.version)
 
 

@@ -16,7 +16,7 @@ HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
 
 
 class Exploration(NamedTuple):
-    """How action values become actions: softmax at a temperature (0: greedy), or any legal one with chance ε."""
+    """How action values become actions: softmax at a temperature (0: greedy), or any legal one with probability ε."""
 
     epsilon: float = 0.0
     temperature: float = 0.0
@@ -25,7 +25,7 @@ class Exploration(NamedTuple):
 class Distribution:
     def __init__(self, codec: ActionCodec, outputs: np.ndarray, log_std: np.ndarray, mask: np.ndarray | None) -> None:
         self.groups, self.numbers = codec.groups, codec.numbers
-        split = codec.groups * codec.options
+        self.outputs, split = outputs, codec.groups * codec.options
         self.logits = outputs[:, :split].reshape(len(outputs), codec.groups, codec.options)
         if mask is not None or codec.padded:
             self.logits = np.where(codec.exists if mask is None else mask, self.logits, ILLEGAL)
@@ -83,6 +83,15 @@ class Distribution:
             deviations = self._deviations(actions)
             total -= 0.5 * np.einsum("ij,ij->i", deviations, deviations) + (self.log_std + HALF_LOG_TAU).sum()
         return total
+
+    def explored_log_prob(self, actions: np.ndarray, exploration: Exploration) -> np.ndarray:
+        """Under `sample` with this exploration, for one discrete choice."""
+        values, (epsilon, temperature) = self.logits[:, 0].astype(float), exploration
+        gaps = values - values.max(1, keepdims=True)
+        weights = np.exp(gaps / temperature) if temperature else np.arange(gaps.shape[1]) == gaps.argmax(1)[:, None]
+        taken = np.take_along_axis(weights, actions.astype(int), 1)[:, 0] / weights.sum(1)
+        with np.errstate(divide="ignore"):
+            return np.log(epsilon / (self.logits[:, 0] > ILLEGAL).sum(1) + (1 - epsilon) * taken, dtype=np.float32)
 
     def entropy(self) -> np.ndarray:
         total = np.full(len(self.means), (self.log_std + 0.5 + HALF_LOG_TAU).sum(), np.float32)

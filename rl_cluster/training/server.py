@@ -169,7 +169,8 @@ class ParameterServer:
         if push.fault or broken:
             self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
             return
-        self.progress.add(push.stats, self.version - contribution.version)
+        acted = contribution.version if contribution.acted_version is None else contribution.acted_version
+        self.progress.add(push.stats, self.version - acted)
         self.progress.add_losses(contribution.metrics)
         if self.version - contribution.version > self._regime().max_staleness:
             self.progress.counts["gradients_dropped"] += 1

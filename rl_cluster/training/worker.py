@@ -1,5 +1,6 @@
 """A worker: environments, a copy of the network and the method's worker half. It answers each reply with a push."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -13,7 +14,7 @@ from rl_cluster.maths.moments import Moments
 from rl_cluster.maths.returns import lambda_returns
 from rl_cluster.methods.base import Context, Contribution
 from rl_cluster.networks.distribution import Distribution
-from rl_cluster.rollout import Chooser, Collector, Rollout
+from rl_cluster.rollout import Collector, Rollout
 from rl_cluster.training.messages import Push, Reply, WorkerStats
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.screening import Screen
@@ -62,21 +63,20 @@ class Worker:
         return Push(self.index, self.incarnation, self._sequence, reply.generation, contribution, stats, fault)
 
     def steps(self, count: int) -> Rollout:
-        return self._measured(self.collector.steps(self._chooser(), count))
+        return self._act(self.collector.steps, count)
 
     def episodes(self, count: int) -> Rollout:
-        return self._measured(self.collector.whole_episodes(self._chooser(), count))
+        return self._act(self.collector.whole_episodes, count)
 
-    def returns(self, episodes: int) -> list[float]:
-        self.episodes(episodes)
+    def greedy_returns(self, episodes: int) -> list[float]:
+        self._act(self.collector.whole_episodes, episodes, greedy=True)
         return [episode.total for episode in self._stats.episodes[-episodes:]]
 
-    def _chooser(self) -> Chooser:
+    def _act(self, collect: Callable[..., Rollout], count: int, greedy: bool = False) -> Rollout:
         self.network.normaliser.load(self._context.statistics)
-        if not self.rule.method.uses_gradients:
-            return Distribution.mode
         exploration = self.rule.method.exploration_at(self._context.steps)
-        return partial(Distribution.sample, rng=self.rng, exploration=exploration)
+        choose = Distribution.mode if greedy else partial(Distribution.sample, rng=self.rng, exploration=exploration)
+        return self._measured(collect(choose, count, exploration))
 
     def _measured(self, rollout: Rollout) -> Rollout:
         """Adds the rollout to the push's stats, and returns it with the rewards and observations to learn from."""
@@ -92,7 +92,7 @@ class Worker:
             moments["returns"] = Moments.of(self._returns_so_far(rollout, rewards)[real])
         self._stats.steps += int(real.sum())
         screen.add(moments)
-        return replace(rollout, moments=self._stats.statistics)
+        return replace(rollout, version=self._context.version, moments=self._stats.statistics)
 
     def _returns_so_far(self, rollout: Rollout, rewards: np.ndarray) -> np.ndarray:
         """Discounted sums of past rewards, which are as large as returns and need no future: time reversed."""

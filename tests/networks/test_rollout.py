@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,7 +7,9 @@ from gymnasium import spaces
 
 from rl_cluster.errors import NonFinite
 from rl_cluster.networks.dense import Memory
+from rl_cluster.networks.distribution import Distribution, Exploration
 from tests.collecting import collecting
+from tests.methods.probes import Match
 from tests.probes import Clock, Cue
 
 
@@ -48,7 +51,7 @@ def test_a_rollout_holds_each_pixel_once_as_one_byte():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert rollout.features["observation"].dtype == np.uint8
-    assert peak < 1.2 * 400 * 3 * 32 * 32
+    assert peak < 1.3 * 400 * 3 * 32 * 32
 
 
 @pytest.mark.parametrize("steps", [2, 4])
@@ -62,3 +65,18 @@ def test_a_bad_reward_is_caught_whether_or_not_its_episode_ends(bad, steps):
     with collecting(env=Spoilt) as collector, pytest.raises(NonFinite, match="reward"):
         collector.steps(lambda policy: policy.mode(), steps)
     assert not collector.episodes
+
+
+@pytest.mark.parametrize(
+    "exploration", [None, Exploration(epsilon=0.3), Exploration(temperature=0.5), Exploration(0.5, 0.5), Exploration()]
+)
+def test_the_log_probabilities_are_those_with_which_the_actions_came(exploration):
+    """Each of the two actions is taken as often as its recorded probability says, and a forced one for certain."""
+    with collecting(env=Match, env_kwargs={"masked": True}, size=20, network={"hidden": []}) as collector:
+        collector.network.load(np.float32([0, 0, 0, 0, 0, 0.7, 0, 0, 0]))
+        choose = partial(Distribution.sample, rng=collector.rng, exploration=exploration)
+        rollout = collector.steps(choose, 400, exploration)
+    assert rollout.log_probs[::2] == pytest.approx(0, abs=1e-6)
+    actions, probabilities = rollout.actions[1::2, :, 0], np.exp(rollout.log_probs[1::2])
+    for action in np.unique(actions):
+        assert probabilities[actions == action] == pytest.approx((actions == action).mean(), abs=0.025)

@@ -183,3 +183,16 @@ def test_a_rollout_from_before_a_restart_of_the_server_is_not_learned_from():
 def test_rollouts_shorten_as_a_range_of_workers_fills():
     plan = prepare(make_job({"env": "CartPole-v1", "algorithm": "a3c-ppo", "workers": {"min": 2, "max": 64}})).plan
     assert [plan.job.method.regime(plan.workload, live).rollout_steps for live in (1, 2, 3, 64)] == [128, 128, 64, 32]
+
+
+def test_staleness_is_the_age_of_the_experience_and_not_of_the_weights_that_a_change_started_from():
+    team = team_of(2, algorithm="a3c-ppo", backend="plain")
+    server, (slow, quick) = team.server, team.workers
+    replies = dict(team._ready)
+    server.push(slow.work(replies[0]))
+    for _ in range(6):  # Three rollouts, each reported and then learned from.
+        replies |= server.push(quick.work(replies[1]))
+    server.push(slow.work(replies[1]))
+    server.halt("steps")
+    report = server.poll().reports[-1]
+    assert (report["updates"], report["staleness_max"], report["change_staleness"]) == (4, 3, 0)
