@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -270,6 +270,14 @@ class Method(Section):
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
         """As `faults`, once the environment's spaces are known. `name` is the job's name for this method."""
         return {}
+
+    @classmethod
+    @cache
+    def job_keys(cls) -> tuple[str, ...]:
+        """A schedule is a key only where something that it would change is."""
+        keys = super().job_keys()
+        idle = set(cls.schedules.values()) - {switch for key, switch in cls.schedules.items() if key in keys}
+        return tuple(key for key in keys if key not in idle)
 
     @classmethod
     def variant(cls, given: dict[str, Any]) -> type["Method"]:

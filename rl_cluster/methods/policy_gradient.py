@@ -1,6 +1,6 @@
 """What the policy-gradient methods have in common: their settings, their advantages and their one loss."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from rl_cluster.job import Auto, Constant, Fraction, Job, NonNegative, Positive
 from rl_cluster.maths.losses import squared_error, surrogate
 from rl_cluster.maths.moments import EMPTY, Moments, Statistics
 from rl_cluster.maths.returns import lambda_returns
-from rl_cluster.methods.base import Metrics, Objective, State
+from rl_cluster.methods.base import Context, Metrics, Objective, Schedule, State
 from rl_cluster.methods.descent import Descent, GradientMethod
 from rl_cluster.methods.estimators import next_values, scaled_rewards, statistics_for
 from rl_cluster.methods.minibatches import Batch
@@ -22,14 +22,23 @@ RARE_REWARD_SPREAD = 10
 
 
 class PolicyGradient(GradientMethod):
+    schedules: ClassVar = GradientMethod.schedules | {"entropy_weight": "entropy_schedule", "clip": "clip_schedule"}
+
     objective: Objective = "start-value"
     gae_lambda: Fraction = 0.95
     critic_targets: CriticTargets = "lambda"
     normalize_advantages: bool = True
     entropy_weight: NonNegative = 0.0
+    entropy_schedule: Schedule = "constant"
     value_weight: NonNegative = 0.5
     critic_learning_rate: Auto | Positive = "auto"
     clip: Constant[float] = 0.0
+    clip_schedule: Schedule = "constant"
+
+    def at(self, context: Context) -> Self:
+        now = super().at(context)
+        # A clip of exactly 0 would clip nothing.
+        return now.model_copy(update={"clip": 1e-12}) if self.clip and not now.clip else now
 
     def advantages(
         self, update: "PolicyUpdate", rollout: Rollout, rewards: np.ndarray, outputs: Outputs

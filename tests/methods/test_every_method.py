@@ -163,6 +163,10 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
         for value in other_values(key, job.method):
             if key == "epsilon":  # It shows only once ε has fallen that far.
                 assert outcome(exploration_steps=10, epsilon=value) != outcome(exploration_steps=10)
+            elif key == "entropy_schedule":
+                assert outcome(entropy_weight=0.5, entropy_schedule=value) != outcome(entropy_weight=0.5)
+            elif key == "clip_schedule":
+                assert outcome(clip=1e-3, clip_schedule=value) != outcome(clip=1e-3)
             elif (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
                 assert outcome(**{key: value}) != unchanged, f"{key}: {value} changed nothing"
 
@@ -180,6 +184,8 @@ def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
     [
         ({"algorithm": "ppo2"}, "did you mean ppo"),
         ({"algorithm": "a3c", "clip": 0.2}, "a3c would ignore it; it is a setting of ppo"),
+        ({"algorithm": "a3c", "clip_schedule": "linear"}, "it is a setting of ppo, a3c-ppo$"),
+        ({"entropy_schedule": "linear", "stop": {"return": 5}}, "entropy_schedule: linear needs stop.steps"),
         ({"algorithm": "reinforce", "episodes": 1}, "episodes must be 2 or more"),
         ({"algorithm": "reinforce", "baseline": "mean", "normalize_advantages": True}, "cancels a constant"),
         ({"algorithm": "vpg", "critic_targets": "lambda"}, "has no gae_lambda"),
@@ -204,3 +210,12 @@ def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
 def test_a_senseless_job_is_refused_with_the_reason(settings, reason):
     with pytest.raises(JobError, match=reason):
         prepared(**{"env": "CartPole-v1"} | settings)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "a3c-ppo"])
+def test_the_entropy_weight_and_the_clip_fall_with_the_budget_and_the_clip_never_turns_off(train, algorithm):
+    schedules = {"entropy_weight": 0.1, "entropy_schedule": "linear", "clip": 0.3, "clip_schedule": "linear"}
+    run = train(env=MATCH, algorithm=algorithm, stop={"steps": 8192}, **schedules)
+    assert [line["entropy_weight"] for line in run.metrics] == pytest.approx([0.075, 0.05, 0.025, 0])
+    assert [line["clip"] for line in run.metrics] == pytest.approx([0.225, 0.15, 0.075, 0], abs=1e-9)
+    assert run.metrics[-1]["clip"] > 0 and {line["learning_rate"] for line in run.metrics} == {1e-3}
