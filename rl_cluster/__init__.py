@@ -19,6 +19,16 @@ _HOMES = {
     "load_policy": "runs.saved_policy",
     "export": "runs.export",
     "Policy": "policy.policy",
+    # What a method of the user's own builds on.
+    "A2C": "methods.actor_critic",
+    "A3C": "methods.actor_critic",
+    "PPO": "methods.ppo",
+    "A3CPPO": "methods.ppo",
+    "Method": "methods.base",
+    "Learner": "methods.base",
+    "WorkerRule": "methods.base",
+    "Contribution": "methods.base",
+    "Constant": "job",
 }
 __all__ = ["JobError", "RunFailed"]
 __all__ += list(_HOMES)

@@ -120,7 +120,7 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
     job = stored_job(folder, overrides)
     with contextlib.closing(FolderLock(folder)):
         check_storage(job, folder)
-        prepared = prepare_resume(folder, job)
+        prepared = prepare_resume(folder, job, given=overrides)
         if not (reason := already_reached(prepared)):
             return _drive(prepared, lambda: folder, address, progress)
         if any(key.partition(".")[0] != "evaluation" for key in overrides) and not final_evaluation_is_due(folder):
@@ -194,7 +194,7 @@ def evaluate(
         trial = min(folder.glob("*/checkpoints"), default=folder / "TRIAL/checkpoints").parent
         raise JobError(f"{folder} is a sweep; name the folder of one of its trials, such as {trial}")
     overrides = settings if episodes is None else settings | {"evaluation.episodes": episodes}
-    stored_job(folder, overrides)  # A mistyped key is refused before anything is played.
+    stored_job(folder, overrides, trains=False)  # A mistyped key is refused before anything is played.
     problems = settle(folder, settings) if wanted.is_best else []
     chosen = select_checkpoint(folder, wanted)
     plan = plan_to_evaluate(folder, overrides, chosen.checkpoint)
@@ -205,7 +205,9 @@ def evaluate(
         if file:
             record_video(plan, policy_of(stored, job.workdir, seed), file, greedy, seed)
         with contextlib.closing(Evaluator(plan)) as evaluator:
-            reading = evaluator.read(Request(stored.snapshot, greedy, count, seed, step_limit(job)))
+            reading = evaluator.read(
+                Request(stored.snapshot, greedy, count, seed, step_limit(job), env_calls=plan.env_calls)
+            )
     source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
     for notice in problems + chosen.notices:
         warnings.warn(notice, stacklevel=2)

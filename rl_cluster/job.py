@@ -172,6 +172,7 @@ class Job(Section):
     backend: Literal["auto", "plain", "native", "ale", "envpool"] = "auto"
     workdir: str = "."
     algorithm: Reference = "a3c"
+    callbacks: Wrappers = []
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 1
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     normalize_observations: bool = True
@@ -209,7 +210,7 @@ class Job(Section):
 
     @property
     def algorithm_name(self) -> str:
-        return self.algorithm if isinstance(self.algorithm, str) else self.algorithm.__name__
+        return self.algorithm if isinstance(self.algorithm, str) else getattr(self.algorithm, "__name__", "method")
 
     @property
     def continuing(self) -> bool:
@@ -230,6 +231,10 @@ class Job(Section):
     @property
     def evaluates(self) -> bool:
         return self.evaluation.seconds != 0
+
+    @property
+    def is_tested_where_it_trains(self) -> bool:
+        return all(getattr(self.evaluation, key) is None for key in ENVIRONMENT_KEYS)
 
     def for_evaluation(self) -> "Job":
         """This job with the environment that its policy is tested on."""

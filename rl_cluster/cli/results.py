@@ -26,9 +26,11 @@ def describe_run(path: Path, summary: dict[str, Any]) -> str:
     else:
         score = f"mean return {summary['return_mean']:.5g} over the last {min(summary['episodes'], 100)} episodes"
     more = [f"stop.steps={2 * summary['steps'] or 1000}"]
-    more += [f"stop.{summary['stop_reason']}=null"] * (summary["stop_reason"] != "steps")
+    reason = summary["stop_reason"]
+    more += [f"stop.{reason}=null"] * (reason not in ("steps", "callback"))
+    end = "A callback stopped the run" if reason == "callback" else f"Reached stop.{reason}"
     return (
-        f"Reached stop.{summary['stop_reason']} after {summary['steps']:,} steps and {summary['seconds']:.1f} s: "
+        f"{end} after {summary['steps']:,} steps and {summary['seconds']:.1f} s: "
         f"{score} in training.\n"
         f"{describe_best(summary)}\n"
         f"The run is in {path}\n"

@@ -14,7 +14,7 @@ from ray._private import auto_init_hook
 
 from rl_cluster.background import in_thread
 from rl_cluster.cluster.capacity import live_nodes
-from rl_cluster.training.messages import Snapshot, Status
+from rl_cluster.training.messages import Snapshot, Status, Steering
 from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
 ANSWER_SECONDS = 2.0  # For Ray to show that it is still there.
@@ -71,6 +71,9 @@ class AbandonableTeam:
 
     def reject_claim(self) -> None:
         self._call(self._team.reject_claim)
+
+    def steer(self, steering: Steering) -> None:
+        self._call(self._team.steer, steering)
 
     def snapshot(self) -> Snapshot:
         return self._call(self._team.snapshot)

@@ -20,7 +20,7 @@ from rl_cluster.runs.signals import accept_sigterm
 from rl_cluster.service.handover import collect_from_driver
 from rl_cluster.service.shipping import workdir_here
 from rl_cluster.training.exchange import exchange
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering
 from rl_cluster.training.packed_plan import PackedPlan, pack_with, unpacked_in
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.server import Outcome, ParameterServer
@@ -105,7 +105,8 @@ class ServerActor:
         for worker, reply in replies.items():
             if due := self._waiting.pop(worker, None):
                 due.set_result(reply)
-        if self.server.stop_reason or self.server.freezer.has_claim:
+        server = self.server
+        if server.stop_reason or server.freezer.has_claim or (server.awaits_callbacks and server.reports):
             self._urgent.set()
 
     async def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
@@ -125,6 +126,9 @@ class ServerActor:
 
     async def reject_claim(self) -> None:
         self._deliver(self.server.reject_claim())
+
+    async def steer(self, steering: Steering) -> None:
+        self._deliver(self.server.steer(steering))
 
     async def snapshot(self) -> Snapshot:
         async with self._driver_waiting():

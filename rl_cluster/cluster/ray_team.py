@@ -17,7 +17,7 @@ from rl_cluster.clock import awake_time
 from rl_cluster.cluster.actors import AWAITED, RemoteServer, RemoteWorker, pack
 from rl_cluster.cluster.capacity import may_grow, shortage
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.training.messages import Snapshot, Status
+from rl_cluster.training.messages import Snapshot, Status, Steering
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
@@ -206,6 +206,9 @@ class RayTeam:
 
     def reject_claim(self) -> None:
         self._ask(self.server.reject_claim.remote())
+
+    def steer(self, steering: Steering) -> None:
+        self._ask(self.server.steer.remote(steering))
 
     def snapshot(self) -> Snapshot:
         return self._ask(self.server.snapshot.remote())

@@ -29,7 +29,7 @@ from rl_cluster.methods.rllib import RllibMethod
 from rl_cluster.networks.network import Network
 from rl_cluster.rollout import Episode, check_return
 from rl_cluster.runs.signals import accept_sigterm
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status, WorkerStats
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering, WorkerStats
 from rl_cluster.training.packed_plan import PackedPlan
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.screening import Screen
@@ -365,6 +365,9 @@ class RllibTeam:
 
     def reject_claim(self) -> None:
         self.server.reject_claim()
+
+    def steer(self, steering: Steering) -> None:
+        self.server.steer(steering)
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
+from rl_cluster.envs.env_calls import make_call
 from rl_cluster.envs.observations import MASK, Features, ObservationCodec
 from rl_cluster.errors import JobError
 
@@ -71,6 +72,18 @@ class EnvBatch:
         self.actions = actions
         self.mask_source = mask_source
         self.watch = watch
+        self.envs: list[Any] = []  # The single environments, or the one vector environment.
+        self.calls_made = 0
+
+    def make_calls(self, calls: Iterable[tuple[int, str]]) -> None:
+        """Of the callbacks' calls, each with its place in their order, makes those that are new."""
+        for place, call in calls:
+            if place == self.calls_made:
+                self.watch.in_environment = True
+                for env in self.envs:
+                    self.watch.tick()
+                    make_call(env, call)
+                self.calls_made, self.watch.in_environment = place + 1, False
 
     def reset(self, seeds: list[int]) -> Features:
         raise NotImplementedError
@@ -120,7 +133,6 @@ class PlainBatch(EnvBatch):
         self._nobody = self._active = np.zeros(self.size, bool)
         self._rows: list[int] = []
         self._resets_itself = True
-        self.envs: list[Any] = []
         with contextlib.ExitStack() as opened:
             for row in range(self.size):
                 self.watch.tick()

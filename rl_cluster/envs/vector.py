@@ -117,7 +117,7 @@ class VectorBatch(EnvBatch):
 
     def __init__(self, env: Any, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.env = env
+        self.env, self.envs = env, [env]
 
     def _parts(self, observations: Any) -> Features:
         return {leaf.name: leaf.take(observations, self.size) for leaf in self.observations.leaves}

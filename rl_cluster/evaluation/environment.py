@@ -13,8 +13,7 @@ from rl_cluster.variables import expanded
 
 def checked_test(job: Job, architecture: Architecture, first_env_index: int) -> tuple[Job, Task] | None:
     """The environment that evaluation uses, if it is not the one that training does."""
-    own = job.evaluation
-    if not job.evaluates or all(part is None for part in (own.env, own.env_kwargs, own.wrappers, own.options)):
+    if not job.evaluates or (job.is_tested_where_it_trains and not job.evaluation.options):
         return None
     try:
         tested = evaluation_job(job)

@@ -85,13 +85,15 @@ class Evaluator:
 
         def batch_of(size: int, new: bool = False) -> EnvBatch:
             wanted = size, on_training_env
-            if new or not (self._batch and (self._batch.size, self._batch_is_for_training_env) == wanted):
+            ahead = self._batch and self._batch.calls_made > len(request.env_calls)
+            if new or ahead or not (self._batch and (self._batch.size, self._batch_is_for_training_env) == wanted):
                 self.close()
                 index = self.plan.env_index(self.plan.job.worker_range[1])
                 self.opening = True
                 self._batch = open_batch(plan.job, plan.task, network.observations, size, index, self.watch)
                 self._batch_is_for_training_env = on_training_env
-            self.opening = False
+            self._batch.make_calls(enumerate(request.env_calls))
+            self.opening, self.watch.in_environment = False, True
             return self._batch
 
         def play(habits: Habits) -> Reading:

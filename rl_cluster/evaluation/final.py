@@ -76,7 +76,7 @@ class FinalEvaluation:
                 raise
             self.met_deadline |= isinstance(error, OutOfTime)
             caveats.append("it rests on episodes that helped to choose this policy, as no fresh ones could be played")
-            return best_of(winner, winner.contender.readings[winner.greedy, rounds[-1], self._episodes], caveats)
+            return best_of(winner, self._readings(winner, rounds)[-1], caveats)
         if winner.contender is last:
             self.last_entry, self.last_score = winner, reading.score
         if reading.played < (wanted := episode_count(self.job)):
@@ -159,7 +159,7 @@ class FinalEvaluation:
         return self._ranked(field, rounds)[0], rounds
 
     def _readings(self, entry: Entry, rounds: list[Round]) -> list[Reading]:
-        return [entry.contender.readings[entry.greedy, round_, self._episodes] for round_ in rounds]
+        return [entry.contender.readings[self.referee.key(entry, round_, self._episodes)] for round_ in rounds]
 
     def _meets_target(self, entry: Entry, rounds: list[Round]) -> bool:
         """A run that stopped on a number in `info` should not hand over a policy that only has a higher return."""

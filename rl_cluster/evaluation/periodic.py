@@ -114,7 +114,13 @@ class PeriodicEvaluation:
         sizes = sizes if allowance.steps >= 2 * self._evaluated_at else sizes[:1]
         return next((size for size in sizes if allowance.covers(READING_MARGIN, size, limit)), None)
 
+    def follow_training(self) -> None:
+        """Once a curriculum has changed the environment, the best must earn its score again."""
+        if self.referee.follow_training() and self.best:
+            self.best = self.best.outdated()
+
     def _challenge(self, challenger: Contender) -> Steps[None]:
+        self.follow_training()
         holder = self.best and self.best.entry
         defence = (yield from self._read(holder, SCREEN)) if holder else None
         if holder and defence and self.best and not self.best.current:

@@ -1,6 +1,7 @@
 """What the evaluator is asked to play, and what it answers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, stdev
@@ -40,6 +41,7 @@ class Request:
     seed: int  # The same seed gives the same starts, whatever the policy.
     step_limit: int
     on_training_env: bool = False
+    env_calls: Sequence[str] = ()  # The callbacks' calls that the environments must have had.
     limit: Cost = Cost()  # noqa: RUF009  Past this, the episodes that are under way are given up.
     soft_seconds: float = math.inf  # Past this, no more episodes begin.
     deadline: float = math.inf  # By the driver's `awake_time`; a limit too.

@@ -1,7 +1,7 @@
 """What the periodic and the final evaluation share: the contenders, and the rounds of episodes that they play."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 from rl_cluster.evaluation.allowance import Allowance
 from rl_cluster.evaluation.evaluator import Evaluation
 from rl_cluster.evaluation.readings import Reading, Request, step_limit
-from rl_cluster.training.messages import Snapshot, Stretch
+from rl_cluster.training.messages import Snapshot, Steering, Stretch
 from rl_cluster.training.plan import Plan
 
 Result = TypeVar("Result")
@@ -33,7 +33,7 @@ class Contender:
     snapshot: Snapshot
     # Whether training episodes ended around it, and their mean return; or else the reward per step.
     promise: tuple[bool, float] = (False, -math.inf)
-    readings: dict[tuple[bool, Round, int], Reading] = field(default_factory=dict)
+    readings: dict[Hashable, Reading] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -52,6 +52,10 @@ class Best(NamedTuple):
     entry: Entry
     description: dict[str, Any]  # As summary.json has it.
     current: bool = True  # False if its score was not earned under this job's evaluation.
+
+    def outdated(self) -> "Best":
+        caveat = "it was earned before the environment or the evaluation changed"
+        return Best(self.entry, self.description | {"caveat": caveat}, current=False)
 
 
 def best_of(entry: Entry, reading: Reading, caveats: list[str]) -> Best:
@@ -75,6 +79,15 @@ class Referee:
         self.outliers: list[float] = []  # The sizes of the rare returns that training has met.
         self._longest_in_training = max((episode[1] for episode in recent), default=0)
         self._highest_evaluated = -math.inf
+        # The callbacks' calls on the training environments, and those of them that the present rounds are played under.
+        self.training_calls = self.tested_calls = Steering.of(start).env_calls
+        self.follow_training()
+
+    def follow_training(self) -> bool:
+        """Returns whether the test environment has changed. Between two rounds only, so that each is fair."""
+        before = self.tested_calls
+        self.tested_calls = list(self.training_calls) if self.job.is_tested_where_it_trains else []
+        return len(before) != len(self.tested_calls)
 
     def see(self, stretch: Stretch, seconds: float) -> None:
         self.allowance.earn(stretch, seconds)
@@ -101,16 +114,21 @@ class Referee:
     def request(self, entry: Entry, round_: Round, episodes: int, **changes: Any) -> Request:
         seed = int(self.plan.rng(EVALUATION_STREAM, *round_).integers(2**31))
         snapshot = Snapshot(entry.contender.snapshot.weights, entry.contender.snapshot.statistics)
-        return replace(Request(snapshot, entry.greedy, episodes, seed, self.choosing_step_limit), **changes)
+        request = replace(Request(snapshot, entry.greedy, episodes, seed, self.choosing_step_limit), **changes)
+        return replace(request, env_calls=list(self.training_calls if request.on_training_env else self.tested_calls))
+
+    def key(self, entry: Entry, round_: Round, episodes: int) -> Hashable:
+        """Of a contender's reading. One from before a callback changed the environment no longer counts."""
+        return entry.greedy, round_, episodes, len(self.tested_calls)
 
     def known(self, entry: Entry, round_: Round, episodes: int) -> Reading | None:
-        reading = entry.contender.readings.get((entry.greedy, round_, episodes))
+        reading = entry.contender.readings.get(self.key(entry, round_, episodes))
         return (
             reading if reading and (not reading.cut_short or reading.step_limit == self.choosing_step_limit) else None
         )
 
     def remember(self, entry: Entry, round_: Round, episodes: int, reading: Reading) -> None:
-        entry.contender.readings[entry.greedy, round_, episodes] = reading
+        entry.contender.readings[self.key(entry, round_, episodes)] = reading
         self._highest_evaluated = max(self._highest_evaluated, *(episode.total for episode in reading.episodes))
 
     def is_perfect(self, reading: Reading) -> bool:

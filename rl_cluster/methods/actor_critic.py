@@ -36,6 +36,10 @@ class OneStepActorCritic(A2C):
     critic_learning_rate: Auto | Positive = 3e-3
     momentum: Momentum = 0.9
 
+    @property
+    def separate_critic(self) -> bool:
+        return True
+
 
 class ActorCriticWorker(GradientWorker[A2C]):
     def gradient(self, rollout: Rollout, context: Context) -> Contribution:

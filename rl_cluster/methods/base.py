@@ -178,7 +178,7 @@ class Method(Section):
         return WorkerRule(self, setup, network)
 
     def learner(self, setup: Setup, state: State) -> Learner[Any]:
-        raise NotImplementedError(f"{type(self).__name__} has no learner; define one, or subclass rl_cluster.A3C")
+        raise NotImplementedError
 
     def envs_per_worker(self, fewest_workers: int) -> int:
         """The total is divided among the fewest workers, so that more of them do not mean a larger batch."""
@@ -229,7 +229,10 @@ class Method(Section):
     def at(self, context: Context) -> Self:
         """These settings, with the values that their schedules give them now."""
         now = {key: value * context.remaining for key in self.scheduled_keys if (value := getattr(self, key)) != "auto"}
-        return self.model_copy(update=now) if now else self
+        return self.changed(now)
+
+    def changed(self, settings: dict[str, Any]) -> Self:
+        return self.model_copy(update=settings) if settings else self
 
     def reported_settings(self) -> Metrics:
         """The settings that each line of metrics.jsonl shows."""

@@ -63,12 +63,12 @@ class FullBatchMethod(PolicyGradient):
             update.descend(minibatch, part=part)
 
     @property
-    def separate_critic(self) -> bool:
-        return super().separate_critic or self.critic_fit == "lbfgs"
+    def fits_critic_apart(self) -> bool:
+        return True
 
     @property
     def needs_torch(self) -> bool:
-        return self.critic_fit == "lbfgs"
+        return super().needs_torch or self.critic_fit == "lbfgs"
 
 
 class FullBatchLearner(Learner[FullBatchMethod]):

@@ -1,6 +1,6 @@
 """What the policy-gradient methods have in common: their settings, their advantages and their one loss."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -15,6 +15,11 @@ from rl_cluster.methods.minibatches import Batch
 from rl_cluster.networks.network import Network, Outputs
 from rl_cluster.networks.normaliser import RECENT_REWARDS, REWARD_SIGHTINGS, return_scale
 from rl_cluster.rollout import Rollout
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rl_cluster.methods.torch_loss import TorchBatch, TorchPolicy
 
 CriticTargets = Literal["lambda", "monte-carlo", "bellman"]
 # A rollout lacks the rewards that matter most if recent ones have deviated by this many times its largest.
@@ -38,7 +43,27 @@ class PolicyGradient(GradientMethod):
     def at(self, context: Context) -> Self:
         now = super().at(context)
         # A clip of exactly 0 would clip nothing.
-        return now.model_copy(update={"clip": 1e-12}) if self.clip and not now.clip else now
+        return now.changed({"clip": 1e-12}) if self.clip and not now.clip else now
+
+    def loss(self, batch: "TorchBatch", policy: "TorchPolicy", values: "Tensor") -> Any:
+        """The loss in plain torch, for a subclass to replace or add to.
+
+        While none does, `PolicyUpdate` takes the same gradient by written-out derivatives, which need no torch.
+        """
+        ratio = (policy.log_prob(batch.actions) - batch.log_probs).clamp(max=20).exp()
+        gain = ratio * batch.advantages
+        if self.clip:
+            gain = gain.minimum(ratio.clamp(1 - self.clip, 1 + self.clip) * batch.advantages)
+        value_loss = (values - batch.returns).square()
+        return (-gain - self.entropy_weight * policy.entropy() + self.value_weight * value_loss).mean()
+
+    @property
+    def has_own_loss(self) -> bool:
+        return type(self).loss is not PolicyGradient.loss
+
+    @property
+    def needs_torch(self) -> bool:
+        return self.has_own_loss
 
     def advantages(
         self, update: "PolicyUpdate", rollout: Rollout, rewards: np.ndarray, outputs: Outputs
@@ -72,14 +97,22 @@ class PolicyGradient(GradientMethod):
         return 1
 
     @property
+    def fits_critic_apart(self) -> bool:
+        """Whether the policy and the critic have a loss each."""
+        return False
+
+    @property
     def separate_critic(self) -> bool:
-        return self.has_critic and ("value_weight" not in self.job_keys() or self.critic_learning_rate != "auto")
+        return self.has_critic and (self.fits_critic_apart or self.critic_learning_rate != "auto")
 
     def faults(self, job: Job) -> dict[str, Any]:
         return super().faults(job) | {
+            f"algorithm: {job.algorithm_name} fits its critic apart, so its loss cannot be replaced": (
+                self.has_own_loss and self.fits_critic_apart
+            ),
             "normalize_advantages would be ignored: an update has only one step": (
                 self.normalize_advantages and self.rollout_steps == job.envs_per_worker == job.worker_range[1] == 1
-            )
+            ),
         }
 
 
@@ -134,6 +167,11 @@ class PolicyUpdate:
 
     def gradient(self, batch: Batch, outputs: Outputs, part: str = "all") -> np.ndarray:
         """The gradient of the one loss, at the outputs that were tracked last."""
+        if self.method.has_own_loss:
+            from rl_cluster.methods.torch_loss import output_gradients
+
+            *gradients, self.metrics = output_gradients(self.method.loss, batch, outputs)
+            return self.network.backward(*gradients)
         by_policy = None if part == "critic" else self.policy_loss(batch, outputs)[1]
         with_critic = part != "actor" and outputs.values is not None
         by_values = self.value_loss(batch, outputs.values, self.method.value_weight)[1] if with_critic else None

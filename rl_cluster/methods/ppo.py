@@ -48,9 +48,13 @@ class PPO(FullBatchMethod):
 
     def improve(self, update: PolicyUpdate, rollout: Rollout, context: Context) -> None:
         batch, _ = update.estimate(rollout, context.statistics, track=False)
-        self.run_epochs(update, batch, "all" if self.critic_fit == "adam" else "actor")
-        if self.critic_fit == "lbfgs":
+        self.run_epochs(update, batch, "actor" if self.fits_critic_apart else "all")
+        if self.fits_critic_apart:
             self.fit_critic(update, batch)
+
+    @property
+    def fits_critic_apart(self) -> bool:
+        return self.critic_fit == "lbfgs"
 
 
 class A3CPPO(PolicyGradient):
@@ -135,7 +139,7 @@ class ClippedStepsWorker(WorkerRule[A3CPPO]):
         changes = {key: factor * rate for key, rate in rates.items() if rate != "auto"}
         if method.momentum == "auto":  # Momentum that outlives a push is one more delay.
             changes["momentum"] = AUTO_MOMENTUM if at_once else 0.0
-        self.update.method = method.model_copy(update=changes)
+        self.update.method = method.changed(changes)
         self._minibatches = self._batch.epochs(method.epochs, size, self.setup.rng)
         self._at_once, self._samples_left = at_once, method.epochs * steps
         self._version = self._acted_version = rollout.version

@@ -44,6 +44,10 @@ def method_class(settings: dict[str, Any]) -> type[Method]:
         found = resolve(algorithm, workdir, "algorithm")
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise JobError(f"algorithm: {algorithm} should be a subclass of a method, such as rl_cluster.A3C")
+    if found.learner is Method.learner:
+        raise JobError(
+            f"algorithm: {algorithm} has no learner; define one, or subclass a method such as rl_cluster.A3C"
+        )
     if taken := found.model_fields.keys() & Job.model_fields.keys():
         raise JobError(f"algorithm: {algorithm} has a key {min(taken)!r}, as every job has; give it another name")
     return found.variant(settings)

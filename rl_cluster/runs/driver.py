@@ -14,6 +14,7 @@ from rl_cluster.envs.env_batch import Halted
 from rl_cluster.errors import RunFailed
 from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
 from rl_cluster.evaluation.referee import Steps
+from rl_cluster.runs.callbacks import Callbacks
 from rl_cluster.runs.checkpoints import save_checkpoint
 from rl_cluster.runs.judge import Judge
 from rl_cluster.runs.preparation import Prepared
@@ -60,15 +61,20 @@ class Driver:
         self._copy_due = 0.0
         self._show: Callable[[Status], None] = lambda status: None
         self._told_of_info = False
+        self._env_calls_made = 0
+        self._unheard: list[dict[str, Any]] = []  # The lines that came as training ended.
+        self.callbacks = Callbacks(
+            path, self.plan, record, lambda: self._snapshot if self._stop_reason else team.snapshot()
+        )
 
     def start(self) -> None:
         write_job(self.path, self.job)
         self._begin_generation()
 
     def _next_generation(self) -> dict[str, Any]:
-        return Progress(self.job, self._snapshot).record() | {
-            "generation": self._snapshot.record.get("generation", -1) + 1
-        }
+        record = self._snapshot.record
+        kept = {"generation": record.get("generation", -1) + 1, "steering": record.get("steering", {})}
+        return Progress(self.job, self._snapshot).record() | kept
 
     def _begin_generation(self) -> None:
         """Saved before it trains, so that no later start can take the same random streams."""
@@ -88,7 +94,7 @@ class Driver:
                 if not (status.stop_reason or self.interrupted):
                     self._let_judge_work(status)
             finally:
-                self._record(status)
+                self._record(status, steerable=not (status.stop_reason or self.interrupted))
             if not status.stop_reason:
                 self._keep_up(status)
         except ServerLost as lost:
@@ -151,7 +157,7 @@ class Driver:
         self.team.incidents.append({"kind": "server_restart", "message": message})
         self._begin_generation()
 
-    def _record(self, status: Status) -> None:
+    def _record(self, status: Status, steerable: bool = False) -> None:
         if status.reports and not self.interrupted and not status.failure:
             self._mind_info(status.reports[-1])
         self._note_incidents(status)
@@ -159,10 +165,26 @@ class Driver:
         for report in status.reports:
             if scores and scores[0]["evaluation_steps"] <= report["steps"]:
                 report |= scores.popleft()
-        reports = self._last_report + status.reports
-        self._last_report = reports[-1:] if status.stop_reason else []
-        self._metrics.append(reports[: len(reports) - len(self._last_report)])
+        self._env_calls_made = max(self._env_calls_made, status.env_calls_made)
         self._latest = status.reports[-1] if status.reports else self._latest
+        try:
+            if not steerable:
+                self._unheard += status.reports
+            elif status.reports and self.job.callbacks:
+                self._let_callbacks_steer(status)
+        finally:
+            reports = self._last_report + status.reports
+            self._last_report = reports[-1:] if status.stop_reason else []
+            self._metrics.append(reports[: len(reports) - len(self._last_report)])
+
+    def _let_callbacks_steer(self, status: Status) -> None:
+        run = self.callbacks.run
+        self.callbacks.hear(status.reports)
+        self.judge.follow(run.steering.env_calls)
+        if run.stopped:
+            status.stop_reason = "callback"
+        else:
+            self.team.steer(run.steering)
 
     def _note_incidents(self, status: Status) -> None:
         for source in (self.team.incidents, status.incidents, self.judge.incidents):
@@ -188,6 +210,7 @@ class Driver:
     def _save(self, snapshot: Snapshot) -> None:
         self.judge.save()
         record = snapshot.record | {"exploration": self.job.method.exploration_at(), "history": self.history}
+        record["steering"] = self.callbacks.record(self._env_calls_made, failed=self._stop_reason == "failure")
         if self.judge.confirmation:
             record["confirmed"] = self.judge.confirmation.record()
         snapshot = dataclasses.replace(snapshot, record=record)
@@ -238,6 +261,9 @@ class Driver:
                     yield self._news(status)
         yield self._news(status)
         self._refuse_a_run_of_crashes()
+        for line in self._last_report:
+            line |= self.judge.last_weights
+        self.callbacks.hear(self._unheard)
 
     def _refuse_a_run_of_crashes(self) -> None:
         """The budget can run out before a worker has failed often enough to end the run."""
@@ -268,7 +294,7 @@ class Driver:
             if not self._stop_reason and (status := self._end_training("failure" if failure else "signal")):
                 self._show(status)
             self.judge.save()
-            self._metrics.append([report | self.judge.last_weights for report in self._last_report])
+            self._metrics.append(self._last_report)
         except Exception as error:
             failure = failure or error
             raise

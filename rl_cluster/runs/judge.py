@@ -31,7 +31,6 @@ CONFIRMATION_FAILURE_LIMIT = 3
 # Evaluation may pass stop.seconds by this share of it, and so long more.
 OVERTIME_SHARE, OVERTIME_SECONDS = 0.1, 10.0
 LAST_READING_SECONDS = 1.0  # When training ends, a periodic reading that is under way is given up after so long.
-STALE = "it was earned before the environment or the evaluation changed"
 
 
 def conditions(job: Job) -> str:
@@ -52,7 +51,6 @@ class Judge:
         self.confirmation: Confirmation | None = None
         self.outcome = "due" if self.job.evaluates else "off"  # Of the final evaluation.
         self.last_weights: dict[str, Any] = {}  # Their score, for the last line of metrics.
-        self._conditions = conditions(self.job) + plan.tested_values
         self._final_for: str | None = None  # The last weights that the best was compared with.
         self._saved_best = self._inherited_best = self._stored_best()
         self._saved_contenders = dict(self._stored_contenders())
@@ -72,6 +70,16 @@ class Judge:
         self._claim_failures = 0
         self._rejected = False
 
+    @property
+    def _conditions(self) -> str:
+        calls = len(self.referee.tested_calls)
+        return conditions(self.job) + self.plan.tested_values + f" after {calls} calls" * bool(calls)
+
+    def follow(self, env_calls: list[str]) -> None:
+        """Callbacks may have changed the training environment, and returns from before say little about it now."""
+        if len(env_calls) != len(self.referee.training_calls):
+            self.referee.training_calls, self.periodic.peak = list(env_calls), None
+
     def _tell(self, message: str) -> None:
         self.incidents.append({"kind": "evaluation", "message": message})
 
@@ -87,11 +95,9 @@ class Judge:
             "steps": record["steps"],
             "by": record["best_by"],
         }
-        if current:
-            self._final_for = record["final_for"]
-        else:
-            description = description | {"caveat": STALE}
-        return Best(Entry(_contender(snapshot), record.get("actions") != "sampled"), description, current)
+        self._final_for = record["final_for"] if current else None
+        best = Best(Entry(_contender(snapshot), record.get("actions") != "sampled"), description)
+        return best if current else best.outdated()
 
     def _stored_contenders(self) -> list[tuple[Contender, int]]:
         found = []
@@ -182,7 +188,8 @@ class Judge:
         """The final evaluation. If it is `bounded` by stop.seconds and finds no room, it is left due."""
         if not self.job.evaluates:
             return
-        if self._has_considered(last):
+        self.periodic.follow_training()
+        if self._has_considered(last) and self.periodic.best and self.periodic.best.current:
             self.outcome = "done"
             return
         given = self.job.evaluation.seconds
@@ -243,7 +250,8 @@ class Judge:
     def save_best(self) -> None:
         if (best := self.periodic.best) and best is not self._saved_best:
             record = {"best": best.description, "best_by": "evaluation", "actions": best.description["actions"]}
-            record |= {"conditions": self._conditions, "final_for": self._final_for if self.outcome == "done" else None}
+            record |= {"conditions": self._conditions if best.current else None}
+            record |= {"final_for": self._final_for if self.outcome == "done" else None}
             if old := self._inherited_best:
                 # It is still the best under its own conditions, and a simulator can change in ways that no job shows.
                 displaced = not old.entry.contender.same_policy(best.entry.contender)

@@ -1,12 +1,13 @@
 """All that can refuse a job, done before Ray starts and before anything is written."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_cluster.envs.loading import working_in
 from rl_cluster.envs.task import check_task
-from rl_cluster.errors import JobError
+from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.environment import checked_test, evaluation_job, first_scenario
 from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings, refuse
 from rl_cluster.job_file import PYTHON_OBJECT, anchored, plain, read_settings, refuse_lost_objects, with_overrides
@@ -15,10 +16,11 @@ from rl_cluster.maths.moments import without
 from rl_cluster.methods.table import method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
-from rl_cluster.runs.checkpoints import Checkpoint, load_checkpoint
+from rl_cluster.runs.callbacks import found_callbacks
+from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.saved_policy import with_trunk
-from rl_cluster.training.messages import Snapshot
+from rl_cluster.training.messages import Snapshot, Steering
 from rl_cluster.training.plan import Plan, env_indices
 from rl_cluster.training.progress import Progress
 from rl_cluster.variables import changed_variables, value_digests, variables_in
@@ -42,6 +44,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         architecture = design(job, task)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)
+        found_callbacks(job)
     _check_network(job, network)
     plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
     if not job.init_from:
@@ -101,10 +104,13 @@ def _check_same_network(stored: Architecture, plan: Plan) -> None:
             raise JobError(f"init_from: that run's network has {key}: {theirs[key]}, and this job's has {ours[key]}")
 
 
-def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
+def stored_job(path: Path, overrides: dict[str, Any], trains: bool = True) -> Job:
+    """A job that only plays its policy needs neither its callbacks nor the code of a method of the user's own."""
     if not (path / JOB).is_file():
         raise JobError(f"{path} is not a run folder: it has no {JOB}")
     stored = read_settings(path / JOB)
+    if not trains:
+        stored = _for_playing(stored, overrides)
     settings = with_overrides(stored, overrides)
     # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
     words = {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored}
@@ -116,8 +122,18 @@ def stored_job(path: Path, overrides: dict[str, Any]) -> Job:
     idle = [*kind.idle_keys({key: item for key, item in settings.items() if item is not None})]
     idle += ["interleave"] * (settings.get("workers") != 0)
     job = make_job({key: value for key, value in settings.items() if key in overrides or key not in idle})
-    _refuse_changes(stored, plain(job), (*PERMANENT_KEYS, *kind.permanent_keys))
+    _refuse_changes(stored, plain(job), (*PERMANENT_KEYS, *(kind.permanent_keys if trains else ("objective",))))
     return job
+
+
+def _for_playing(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    stored = stored | {"callbacks": None}
+    try:
+        method_class(anchored(with_overrides(stored, overrides), Path()))
+    except (JobError, RunFailed):  # Any actor-critic stands in for it, with the keys that a score depends on.
+        kept = (*Job.job_keys(), "gamma", "objective")
+        return {key: value for key, value in stored.items() if key in kept} | {"algorithm": "a2c"}
+    return stored
 
 
 def free_env_index(path: Path) -> int:
@@ -163,7 +179,7 @@ def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options:
 
 def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoint) -> Plan:
     """On the run's test environment. A key that is changed here goes over the stored `evaluation` too."""
-    job, before = stored_job(path, overrides), read_settings(path / JOB)
+    job, before = stored_job(path, overrides, trains=False), read_settings(path / JOB)
     after, given = plain(job), with_overrides({}, overrides).get("evaluation") or {}
     own: dict[str, Any] = {
         key: None for key in ("env", "wrappers") if key not in given and not _same(before.get(key), after[key])
@@ -175,13 +191,19 @@ def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoi
             for key, value in (job.evaluation.env_kwargs or {}).items()
             if key not in changed or PYTHON_OBJECT in repr(before["env_kwargs"].get(key))
         }
+    as_trained = job.is_tested_where_it_trains and all(_same(before.get(key), after[key]) for key in ENVIRONMENT_KEYS)
+    env_calls = (
+        Steering.of(load_checkpoint(path).snapshot.record).env_calls if as_trained and has_checkpoint(path) else []
+    )
     job = job.model_copy(update={"evaluation": job.evaluation.model_copy(update=own)})
     with working_in(job.workdir):
         job = evaluation_job(job)
-    return stored_plan(job, checkpoint, free_env_index(path), first_scenario(job))
+    plan = stored_plan(job, checkpoint, free_env_index(path), first_scenario(job))
+    return dataclasses.replace(plan, env_calls=tuple(env_calls))
 
 
-def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
+def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collection[str] = ()) -> Prepared:
+    """`given` names the keys that the user has set for this resume."""
     job.require_variables()
     _check_device(job)
     plan, checkpoint = reopen(path, job, first_env_index)
@@ -192,6 +214,9 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
     before = read_settings(path / JOB) if (path / JOB).is_file() else after
     changed = changed_variables({key: after[key] for key in ENVIRONMENT_KEYS}, _stored_digests(checkpoint.snapshot))
     plan, snapshot = _with_digests(plan, checkpoint.snapshot)
+    with working_in(job.workdir):
+        found_callbacks(job)
+    snapshot = _still_steered(snapshot, {key for key in after if not _same(before.get(key), after[key])}, given)
     if not changed and all(_same(before.get(key, after[key]), after[key]) for key in ENVIRONMENT_KEYS):
         return Prepared(plan, snapshot, notices)
     notices += [f"{name} has another value than before" for name in changed]
@@ -199,6 +224,14 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0) -> Prepared:
         "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
     )
     return Prepared(plan, _without_scores(snapshot), notices)
+
+
+def _still_steered(snapshot: Snapshot, changed: set[str], given: Collection[str]) -> Snapshot:
+    """A key that the user sets goes over what a callback has set, and another environment starts a curriculum anew."""
+    steering = snapshot.record.get("steering", {})
+    settings = {key: value for key, value in steering.get("settings", {}).items() if key not in (*changed, *given)}
+    steering = ({} if changed & {"env", "wrappers"} else steering) | {"settings": settings}
+    return dataclasses.replace(snapshot, record=snapshot.record | {"steering": steering})
 
 
 def _without_scores(snapshot: Snapshot) -> Snapshot:

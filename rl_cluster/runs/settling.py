@@ -55,7 +55,7 @@ def _at(settings: Any, key: str) -> Any:
 
 
 def _conclude(path: Path, overrides: dict[str, Any]) -> list[str]:
-    plan, checkpoint = reopen(path, stored_job(path, overrides))
+    plan, checkpoint = reopen(path, stored_job(path, overrides, trains=False))
     with (
         working_in(plan.job.workdir),
         compute_threads(plan.job, plan.architecture.needs_torch),

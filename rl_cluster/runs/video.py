@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_cluster.envs.env_batch import read_mask
+from rl_cluster.envs.env_calls import make_call
 from rl_cluster.envs.loading import make_env, registered, users_code
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.errors import JobError, import_extra
@@ -59,6 +60,8 @@ def _open(plan: Plan) -> Any:
 
 def _frames(plan: Plan, env: Any, policy: Policy, greedy: bool, seed: int) -> Iterator[np.ndarray]:
     source = plan.task.mask_source
+    for call in plan.env_calls:
+        make_call(env, call)
     policy.reset()
     scenario = first_scenario(plan.job)
     observation, info = env.reset(seed=seed % 2**31, **({} if scenario is None else {"options": scenario}))

@@ -54,7 +54,7 @@ def _named_by(job: Job) -> list[Any]:
         _texts(
             [
                 settings.get(key)
-                for key in ("algorithm", "env", "env_kwargs", "wrappers", "network", "evaluation", "tune")
+                for key in ("algorithm", "callbacks", "env", "env_kwargs", "wrappers", "network", "evaluation", "tune")
             ]
         )
     )

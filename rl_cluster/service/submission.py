@@ -66,7 +66,7 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
         refuse_password(job.storage)
         if overrides and SUMMARY in files and (done := read_summary(folder))["status"] == "finished":
             spent = [key for key in ("steps", "seconds") if done[key] >= (getattr(job.stop, key) or math.inf)]
-            if spent or job.stop == stored_job(folder, {}).stop:
+            if spent or (done["stop_reason"] != "callback" and job.stop == stored_job(folder, {}, trains=False).stop):
                 key = f"stop.{spent[0] if spent else done['stop_reason']}"
                 raise JobError(f"this run has already reached {key}; raise it, or set {key}=null")
     return job

@@ -30,7 +30,10 @@ def _merits(design: Design, outcomes: list[Outcome]) -> list[float]:
     """For each seed, the number that it is ranked by. Higher is better."""
     if (key := design.tune.rank_by) == "return":
         return _numbers(outcomes, "score")
-    return [-item[key] if item.get("stop_reason") not in (None, "steps", "seconds") else -math.inf for item in outcomes]
+    return [
+        -item[key] if item.get("stop_reason") not in (None, "steps", "seconds", "callback") else -math.inf
+        for item in outcomes
+    ]
 
 
 def _numbers(outcomes: list[Outcome], key: str) -> list[float]:

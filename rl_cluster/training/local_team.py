@@ -8,7 +8,7 @@ from typing import Any
 from rl_cluster.envs.env_batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.training.exchange import exchange
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.team import POLL_SECONDS
@@ -73,6 +73,9 @@ class LocalTeam:
 
     def reject_claim(self) -> None:
         self._ready += self.server.reject_claim().items()
+
+    def steer(self, steering: Steering) -> None:
+        self._ready += self.server.steer(steering).items()
 
     def snapshot(self) -> Snapshot:
         return self.server.snapshot()

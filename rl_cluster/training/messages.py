@@ -21,6 +21,7 @@ class WorkerStats:
     episodes: list[Episode] = field(default_factory=list)
     statistics: Statistics = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    env_calls_made: int = 0  # In all, since the worker started.
     incidents: list[dict[str, str]] = field(default_factory=list)  # For the user, each with `kind` and `message`.
 
 
@@ -42,6 +43,21 @@ class Reply:
     context: Context
     stop: bool
     assignment: Any = None  # What the learner wants of this worker in particular.
+    settings: dict[str, Any] = field(default_factory=dict)  # The method's keys that callbacks have changed.
+    env_calls: dict[int, str] = field(default_factory=dict)  # Those that the worker has not been sent, by their place.
+
+
+@dataclass
+class Steering:
+    """What the callbacks have changed so far."""
+
+    settings: dict[str, Any]
+    env_calls: list[str]
+
+    @staticmethod
+    def of(record: dict[str, Any]) -> "Steering":
+        stored = record.get("steering", {})
+        return Steering(dict(stored.get("settings", {})), list(stored.get("env_calls", [])))
 
 
 @dataclass
@@ -125,3 +141,4 @@ class Status:
     stop_reason: str | None
     failure: str | None
     incidents: list[dict[str, str]] = field(default_factory=list)  # From the workers, handed over once.
+    env_calls_made: int = 0  # The most that any worker has got through.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError
+from rl_cluster.job import Job, Wrapper
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.threads import compute_threads
 
@@ -22,6 +23,11 @@ class PackedPlan(NamedTuple):
 
 
 def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> PackedPlan:
+    def lean(job: Job) -> Job:
+        """Callbacks stay with the driver. The server needs to know only that there are some."""
+        return job.model_copy(update={"callbacks": [Wrapper(name="callback")] * len(job.callbacks)})
+
+    plan = dataclasses.replace(plan, job=lean(plan.job), test=plan.test and (lean(plan.test[0]), plan.test[1]))
     try:
         return PackedPlan(plan.job.workdir, list(sys.path), dumps(plan))
     except Exception as error:

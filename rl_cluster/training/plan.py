@@ -25,6 +25,7 @@ class Plan:
     first_env_index: int = 0  # Runs that share a machine, such as trials, each get their own range.
     test: tuple[Job, Task] | None = None  # Where evaluation has an environment of its own.
     tested_values: str = ""  # Digests of the test environment's variables. Scores compare only while it is the same.
+    env_calls: tuple[str, ...] = ()  # In a plan to evaluate a stored run: what its callbacks did to its environment.
 
     def for_evaluation(self) -> "Plan":
         return replace(self, job=self.test[0], task=self.test[1], test=None) if self.test else self

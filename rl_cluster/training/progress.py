@@ -184,7 +184,14 @@ class Progress:
             "bottleneck": bottleneck,
         }
         means = {name: sum(values) / len(values) for name, values in self._losses.items()}
-        row |= settings | {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
+        row |= settings
+        for (
+            name,
+            mean,
+        ) in means.items():  # A method's own metric must not replace a count, but it may know its lag best.
+            row[f"method/{name}" if name in row and name != "staleness_mean" else name] = (
+                mean if math.isfinite(mean) else None
+            )
         row |= {f"info/{key}": mean for key, mean in info_means(self.recent).items()}
         self._begin_report()
         return row

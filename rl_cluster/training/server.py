@@ -14,7 +14,7 @@ from rl_cluster.errors import JobError, NonFinite, RunFailed
 from rl_cluster.maths.moments import merged
 from rl_cluster.methods.base import Context, Metrics, Regime
 from rl_cluster.training.candidates import Freezer
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status, WorkerStats
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering, WorkerStats
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
@@ -30,6 +30,7 @@ class Member:
     sequence: int = 0
     pushes: int = 0
     episodes: int = 0
+    env_calls_sent: int = 0
     unlearned: WorkerStats | None = None  # A rollout whose contribution is still to come.
     moved_at: float = field(default_factory=awake_time)
 
@@ -44,7 +45,8 @@ class ParameterServer:
     def __init__(
         self, plan: Plan, start: Snapshot, in_background: Callable[[Callable[[], Outcome]], None] | None = None
     ) -> None:
-        self.job, self.method = plan.job, plan.job.method
+        self.job, self.steering = plan.job, Steering.of(start.record)
+        self.method = plan.job.method.changed(self.steering.settings)
         self.generation: int = start.record["generation"]
         self.weights, self.statistics = start.weights, dict(start.statistics)
         self.progress = Progress(plan.job, start)
@@ -58,7 +60,8 @@ class ParameterServer:
         self.failure: str | None = None
         self.reports: list[dict[str, Any]] = []
         self.freezer = Freezer(self.progress)
-        self._pauses_for_claims = plan.repeats
+        self.awaits_callbacks = False
+        self._repeats, self._env_calls_made = plan.repeats, 0
         self._notices: list[str] = []
         self._incidents: list[dict[str, str]] = []
         self._faults: deque[int] = deque(maxlen=FAULT_LIMIT)
@@ -117,6 +120,7 @@ class ParameterServer:
         member.pushes += 1
         member.episodes += len(push.stats.episodes)
         self._incidents += push.stats.incidents
+        self._env_calls_made = max(self._env_calls_made, push.stats.env_calls_made)
         if not self.method.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
@@ -148,18 +152,25 @@ class ParameterServer:
         self._round_is_closed = False
         self._assignments = self.learner.assignments(sorted(self.members))
         self._review()
-        # Were training to go on meanwhile, the step at which the run ends would depend on the clock.
-        return (
-            {} if self._pauses_for_claims and self.freezer.claim_is_open and not self.stop_reason else self._release()
-        )
+        return self._release()
 
     def _release(self) -> dict[int, Reply]:
+        # Were training to go on while the driver decides, what it decides would take effect at a step set by the clock.
+        awaits_driver = self._repeats and (self.freezer.claim_is_open or self.awaits_callbacks)
+        if (awaits_driver or self._round_is_closed) and not self.stop_reason:
+            return {}
         paused, self._paused = self._paused, set()
         return {worker: self._reply(worker, self.members[worker].incarnation) for worker in sorted(paused)}
 
     def reject_claim(self) -> dict[int, Reply]:
         self.freezer.reject_claim()
-        return {} if self._round_is_closed else self._release()
+        return self._release()
+
+    def steer(self, steering: Steering) -> dict[int, Reply]:
+        """The callbacks have heard the reports so far."""
+        self.steering, self.method = steering, self.job.method.changed(steering.settings)
+        self.awaits_callbacks = bool(self.reports)
+        return self._release()
 
     def _gather(self, push: Push) -> None:
         contribution = push.contribution
@@ -263,7 +274,8 @@ class ParameterServer:
 
     def _report(self, forced: bool) -> None:
         if self.progress.report_due(forced):
-            settings = self.method.at(self._context()).reported_settings()
+            self.awaits_callbacks = bool(self.job.callbacks)
+            settings = self.steering.settings | self.method.at(self._context()).reported_settings()
             self.reports.append(self.progress.report(self._live_workers(), settings))
 
     def _stop(self, reason: str) -> None:
@@ -289,8 +301,13 @@ class ParameterServer:
         return Context(self.version, self.statistics, progress.steps, len(self.members), 1 - progress.fraction)
 
     def _reply(self, worker: int, incarnation: int) -> Reply:
-        stop = self.stop_reason is not None or not self._member(worker, incarnation)
-        return Reply(self.generation, self.weights, self._context(), stop, self._assignments.get(worker))
+        member, calls = self._member(worker, incarnation), self.steering.env_calls
+        stop, assignment = self.stop_reason is not None or not member, self._assignments.get(worker)
+        reply = Reply(self.generation, self.weights, self._context(), stop, assignment, self.steering.settings)
+        if member:
+            reply.env_calls = {place: calls[place] for place in range(member.env_calls_sent, len(calls))}
+            member.env_calls_sent = len(calls)
+        return reply
 
     def _live_workers(self) -> int:
         return sum(member.joined for member in self.members.values())
@@ -312,6 +329,7 @@ class ParameterServer:
             stop_reason=self.stop_reason or self.progress.stop_reason(),
             failure=self.failure,
             incidents=self._incidents,
+            env_calls_made=self._env_calls_made,
         )
         self.reports, self._notices, self._incidents = [], [], []
         return status

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from rl_cluster.training.messages import Snapshot, Status
+from rl_cluster.training.messages import Snapshot, Status, Steering
 
 POLL_SECONDS = 0.25
 
@@ -21,6 +21,9 @@ class Team(Protocol):
 
     def reject_claim(self) -> None:
         """The frozen weights did not meet the target, so training goes on."""
+
+    def steer(self, steering: Steering) -> None:
+        """The callbacks have heard the reports so far, and this is what they have changed."""
 
     def snapshot(self) -> Snapshot: ...
 

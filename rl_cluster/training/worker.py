@@ -49,7 +49,8 @@ class Worker:
             self._generation = reply.generation
             self.rule.forget()
         self.network.load(reply.weights)
-        self.rule.method = self.plan.job.method.at(context)
+        self.rule.method = self.plan.job.method.changed(reply.settings).at(context)
+        collector.batch.make_calls(reply.env_calls.items())
         collector.episodes, collector.environment_seconds = [], 0.0
         self._context, self._stats, fault = context, WorkerStats(episodes=collector.episodes), None
         try:
@@ -59,6 +60,7 @@ class Worker:
             self.rule.forget()
         stats, environment = self._stats, collector.environment_seconds
         stats.seconds = {"environment": environment, "gradient": perf_counter() - started - environment}
+        stats.env_calls_made = collector.batch.calls_made
         self._sequence += 1
         return Push(self.index, self.incarnation, self._sequence, reply.generation, contribution, stats, fault)
 

@@ -1,0 +1,31 @@
+"""The calls that callbacks make on environments. Each is kept as text, so that later environments can repeat it."""
+
+import ast
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from rl_cluster.errors import JobError
+from rl_cluster.job_file import PYTHON_OBJECT, plain
+
+
+def as_literal(value: Any) -> str | None:
+    """Text that `ast.literal_eval` turns back into the value, if there is any."""
+    text = repr(plain(value))
+    try:
+        ast.literal_eval(text)
+    except ValueError:
+        return None
+    return None if PYTHON_OBJECT in text else text
+
+
+def make_call(env: Any, call: str) -> None:
+    name, arguments, keywords = ast.literal_eval(call)
+    single = isinstance(env, gymnasium.Env)
+    try:
+        method = (env.get_wrapper_attr if single else partial(getattr, env))(name)
+    except AttributeError:
+        advice = "" if single else "; this is its vector environment, so set backend: plain to reach the single ones"
+        raise JobError(f"call_envs: the environment has no method {name!r}{advice}") from None
+    method(*arguments, **keywords)
