@@ -1,4 +1,4 @@
-"""Seconds for every command, Python call and preset, on a small input and on one ten times as large."""
+"""Seconds for every command, Python call and method, on a small input and on one ten times as large."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from rl_cluster.methods.table import METHODS, method_class
 
 SIZES = (1, 10)
 STEPS, EPISODES, TRIALS, TRIAL_STEPS, FRAMES, WIDTH, ACTS = 50_000, 100, 4, 5000, 50, 64, 1000
-PRESET_STEPS, RLLIB_STEPS = 10_000, 4000
+METHOD_STEPS, RLLIB_STEPS = 10_000, 4000
 CARTPOLE = "env=CartPole-v1"
 SWEEP = f"{CARTPOLE} workers=0 stop.steps={TRIAL_STEPS}"
 Cases = dict[str, Callable[[int], Any]]
@@ -113,17 +113,17 @@ def python() -> None:
     table("Python call", cases)
 
 
-def presets() -> None:
+def methods() -> None:
     def train(algorithm: str, size: int) -> None:
-        steps = size * (RLLIB_STEPS if method_class({"algorithm": algorithm}).external else PRESET_STEPS)
+        steps = size * (RLLIB_STEPS if method_class({"algorithm": algorithm}).external else METHOD_STEPS)
         rl_cluster.train(env="CartPole-v1", algorithm=algorithm, stop={"steps": steps}, progress=False)
 
     with embedded_ray(warm_workers=3):
-        table("preset", {f"`{name}`": partial(train, name) for name in METHODS})
+        table("method", {f"`{name}`": partial(train, name) for name in METHODS})
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (commands, service, python, presets)}
+    parts = {part.__name__: part for part in (commands, service, python, methods)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     for name in parser.parse_args().parts:

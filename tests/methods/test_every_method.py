@@ -166,7 +166,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
             elif key == "entropy_schedule":
                 assert outcome(entropy_weight=0.5, entropy_schedule=value) != outcome(entropy_weight=0.5)
             elif key == "clip_schedule":
-                near_the_end = {"clip": 3e-3, "stop": {"steps": 300}, "epochs": 6, "minibatch_size": 8}
+                near_the_end = {"clip": 3e-3, "stop": {"steps": 300}, "epochs": 2, "minibatch_size": 12}
                 assert outcome(**near_the_end, clip_schedule=value) != outcome(**near_the_end)
             elif (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
                 assert outcome(**{key: value}) != unchanged, f"{key}: {value} changed nothing"

@@ -1,6 +1,6 @@
-"""Does each preset, on its defaults and two Ray workers, evaluate at 475 on CartPole within two minutes?
+"""Does each method, on its defaults and two Ray workers, evaluate at 475 on CartPole within two minutes?
 
-python -m benchmarks.presets [PRESET …]
+python -m benchmarks.methods [METHOD …]
 """
 
 import argparse
@@ -41,13 +41,13 @@ def reach(algorithm: str, seed: int, spares: dict) -> tuple[int, float] | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "presets", nargs="*", default=[name for name in METHODS if not method_class({"algorithm": name}).external]
+        "methods", nargs="*", default=[name for name in METHODS if not method_class({"algorithm": name}).external]
     )
     parser.add_argument("--seeds", type=int, default=5)
     options, spares = parser.parse_args(), {}
     print("| method | seeds that pass | median steps | most steps | most seconds |\n" + "| --- " * 5 + "|")
     with embedded_ray(warm_workers=3, cpus=2):
-        for algorithm in options.presets:
+        for algorithm in options.methods:
             results = [reach(algorithm, seed, spares) for seed in range(1, options.seeds + 1)]
             figures = "| | "
             if passed := list(filter(None, results)):
