@@ -37,15 +37,19 @@ EMPTY = Moments(0, np.zeros(()), np.ones(()))
 Statistics = dict[str, Moments]
 
 # Prefixes of the statistics that serve to screen outliers, and how many samples two of those kinds remember.
-USUAL, RECENT, SIGHTINGS = SCREENING = ("usual/", "recent/", "sightings/")
+USUAL, RECENT, SIGHTINGS, REPLACEMENT = SCREENING = ("usual/", "recent/", "sightings/", "replacement/")
 WINDOWS = {RECENT: 10_000, SIGHTINGS: 200_000}
 
 
 def merged(first: Statistics, second: Statistics) -> Statistics:
-    result = dict(first)
+    """A replacement in `second` takes the place of the moments that it names. It is kept, to do so in later merges."""
+    result, replaced = dict(first), {}
     for name, moments in second.items():
         earlier, window = first.get(name), WINDOWS.get(name[: name.find("/") + 1])
         result[name] = (earlier.at_most(window) if window else earlier).merged(moments) if earlier else moments
+        if name.startswith(REPLACEMENT):
+            replaced[name] = replaced[name.removeprefix(REPLACEMENT)] = moments
+    result.update(replaced)
     return result
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_cluster.maths.moments import EMPTY, Moments
+from rl_cluster.maths.moments import EMPTY, SIGHTINGS, WINDOWS, Moments
 
 # A quantity that has not varied, or has hardly been seen, may be a flag or a counter that has yet to move.
 # It may then move by this many times its value, or by this much if that is more.
@@ -20,6 +20,12 @@ EVENTS = 12
 EVENT_SAMPLES = 2000  # A longer batch of samples has room for several events.
 # Belief in outliers extends to values that are this many times as far out as they usually are.
 SAME_SIZE = 100.0
+# A warm-up ends within so many steps. After so many more, it is no longer taken for the start of a long episode.
+WARM_UP_STEPS = 100_000
+# What follows a warm-up must last so many times as long, and at least `EVENT_SAMPLES` steps.
+OUTLASTING = 3
+# Moments are swamped if their spread is this many times the true one.
+SWAMPED = 10.0
 
 
 class Tolerance(NamedTuple):
@@ -41,7 +47,7 @@ class Fence(NamedTuple):
 class Verdict(NamedTuple):
     doubted: np.ndarray  # A mask of the samples' shape, as is `believed`. Both are false within the fence.
     believed: np.ndarray
-    sightings: Moments  # To merge with the earlier ones. Its rows sum the outliers and their log distances.
+    sightings: Moments  # To merge with the earlier ones. Its rows sum outliers, their log distances, and high ones.
 
 
 def _centre_and_variance(usual: Moments, tolerance: Tolerance) -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +90,16 @@ def count_of(sightings: Moments) -> np.ndarray:
     return sightings.mean[0] * sightings.size if sightings.size else np.zeros(())
 
 
+def distance_of(sightings: Moments) -> np.ndarray:
+    """How far out the recent outliers have typically been."""
+    return np.exp(sightings.mean[1] / sightings.mean[0])
+
+
+def high_ones_on_course(sightings: Moments, tolerance: Tolerance) -> bool:
+    """Whether outliers above the centre have come, since the first, at a pace that leads to belief."""
+    return bool(sightings.size and sightings.mean[2] * WINDOWS[SIGHTINGS] >= tolerance.sightings)
+
+
 def judge(samples: np.ndarray, fence: Fence, earlier: Moments, tolerance: Tolerance) -> Verdict:
     """`earlier` holds the recent sightings."""
     distances = np.abs(samples - np.asarray(fence.centre)[None])
@@ -93,5 +109,48 @@ def judge(samples: np.ndarray, fence: Fence, earlier: Moments, tolerance: Tolera
     if believed.any():
         believed &= logs * earlier.mean[0] <= earlier.mean[1] + np.log(SAME_SIZE) * earlier.mean[0]
     counts, most = outside.sum(0), tolerance.sightings / EVENTS * max(1, len(samples) / EVENT_SAMPLES)
-    means = np.array([counts, logs.sum(0)]) * (most / np.maximum(counts, most)) / len(samples)
+    highs = (outside & (samples > fence.centre)).sum(0)
+    means = np.array([counts, logs.sum(0), highs]) * (most / np.maximum(counts, most)) / len(samples)
     return Verdict(outside & ~believed, believed, Moments(len(samples), means, np.zeros_like(means)))
+
+
+class WarmUp:
+    """Finds outliers that came first, when there was nothing to judge them by.
+
+    Their mark is a fall in scale that is sudden and lasting. A true scale that shrinks does so by degrees, and large
+    values that belong to the start of an episode come back with the next one.
+    """
+
+    def __init__(self, tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
+        self.before = self.since = EMPTY  # The batch before the fall and all since. Without a fall, the last two.
+        self.steps = self.fell_at = self.episodes = 0
+
+    def see(self, own: Moments, steps: int, episodes: int) -> None:
+        """Takes the moments of the next batch, which has so many steps and ends so many episodes."""
+        if self.fell_at and self._dwarfed(since := self.since.merged(own)):
+            self.since, self.episodes = since, self.episodes + episodes
+        elif own.size and (self.fell_at or self.steps <= WARM_UP_STEPS):
+            self.before, self.since, self.episodes = self.since, own, episodes
+            self.fell_at = self.steps if self.before.size and self.steps <= WARM_UP_STEPS and self._dwarfed(own) else 0
+        self.steps += steps
+
+    def _squared_distance(self, later: Moments) -> np.ndarray:
+        return self.before.variance + (self.before.mean - later.mean) ** 2
+
+    def _dwarfed(self, later: Moments) -> bool:
+        least = self.tolerance.deviations**2 * later.variance + self.tolerance.least_reach**2
+        return bool((self._squared_distance(later) > least).any())
+
+    def swamped(self, usual: Moments, environments: int) -> np.ndarray | None:
+        """Which columns of `usual` have proved to be swamped by a warm-up, if any. `since` has their true moments."""
+        lasted = self.steps - self.fell_at
+        restarted = self.episodes >= max(EVENTS, 2 * environments) or lasted >= WARM_UP_STEPS
+        if not (self.fell_at and restarted and lasted >= max(OUTLASTING * self.fell_at, EVENT_SAMPLES)):
+            return None
+        columns = self._squared_distance(self.since) > fence_of(self.since, self.tolerance).reach ** 2
+        columns &= usual.variance > SWAMPED**2 * self.since.variance + 1
+        if columns.any():
+            return columns
+        self.fell_at = 0
+        return None

@@ -1,13 +1,24 @@
 """Measures experience for the shared statistics, and keeps outliers from swamping them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from rl_cluster.envs.observations import VECTOR, Features, ObservationCodec
-from rl_cluster.maths.moments import EMPTY, SIGHTINGS, USUAL, Moments, Statistics, merged
-from rl_cluster.maths.outliers import Fence, Tolerance, count_of, fence_of, judge, surely_within, trimmed_moments
+from rl_cluster.maths.moments import EMPTY, REPLACEMENT, SIGHTINGS, USUAL, Moments, Statistics, merged
+from rl_cluster.maths.outliers import (
+    Fence,
+    Tolerance,
+    WarmUp,
+    count_of,
+    distance_of,
+    fence_of,
+    high_ones_on_course,
+    judge,
+    surely_within,
+    trimmed_moments,
+)
 from rl_cluster.networks.normaliser import CLIP, RECENT_REWARDS, REWARD_SIGHTINGS
 from rl_cluster.training.messages import WorkerStats
 
@@ -30,6 +41,8 @@ class Screen:
     def __init__(self, codec: ObservationCodec, normalises: bool) -> None:
         self.codec, self.normalises = codec, normalises
         self._reports: Counter[tuple[str, bool]] = Counter()
+        self._warm_ups: dict[str, WarmUp] = defaultdict(lambda: WarmUp(OBSERVATIONS))
+        self._replaced: set[str] = set()
         self.begin({}, WorkerStats())
 
     def begin(self, known: Statistics, stats: WorkerStats) -> None:
@@ -39,19 +52,22 @@ class Screen:
         self.stats.statistics = merged(self.stats.statistics, statistics)
 
     def rewards(self, rewards: np.ndarray, real: np.ndarray, own: Moments) -> np.ndarray:
-        """Shrinks doubted rewards in place. Returns the rewards with 0 in their stead."""
+        """Shrinks the rewards in place, as far as outliers need it. Returns them as they were, with 0 if doubted."""
         usual, recent, ordinary = own, own, rewards
         if not self._surely_ordinary("rewards", own, USUAL + "rewards", REWARDS):
-            samples = rewards[real]
+            samples, earlier = rewards[real], self.known.get(REWARD_SIGHTINGS, EMPTY)
             fence, doubted = self._judge("rewards", samples, self.known.get(USUAL + "rewards"), REWARDS)
-            if doubted is not None:
-                ordinary = rewards.copy()
+            # Were a prize shrunk alone, small and sure rewards could settle the policy where it never meets another.
+            # A penalty needs no such care, as a policy that risks it goes on meeting it.
+            all_alike = high_ones_on_course(earlier, REWARDS)
+            if doubted is not None or all_alike:
+                largest = distance_of(earlier) if doubted is None else np.abs(samples[doubted]).max()
+                doubted = np.zeros(len(samples), bool) if doubted is None else doubted
+                ordinary, usual = rewards.copy(), Moments.of(samples[~doubted])
                 ordinary[real] = samples * ~doubted
                 # Each sighting earns more trust. One factor for all keeps the larger of two prizes the larger.
-                limit = fence.limit * (1 + count_of(self.known.get(REWARD_SIGHTINGS, EMPTY)))
-                samples[doubted] *= min(1, limit / np.abs(samples[doubted]).max())
-                rewards[real] = samples
-                usual, recent = Moments.of(samples[~doubted]), Moments.of(samples)
+                samples[doubted | all_alike] *= min(1, fence.limit * (1 + count_of(earlier)) / largest)
+                rewards[real], recent = samples, Moments.of(samples)
         self.add({USUAL + "rewards": usual, RECENT_REWARDS: recent})
         return ordinary
 
@@ -75,7 +91,7 @@ class Screen:
                 own = Moments.of(samples[~doubted.any(1)])
             if not self.normalises:
                 _clip(arrays, fence, doubted)
-        self.add({key: own})
+        self._add_observations(VECTOR, own, real)
 
     def _image(self, name: str, arrays: list[np.ndarray], real: np.ndarray) -> None:
         # The moments of every pixel of every step would cost as much as acting does.
@@ -92,7 +108,27 @@ class Screen:
             _clip(arrays, fence, doubted)
         elif not self.normalises:
             return
-        self.add({key: Moments.of(sample.reshape(-1).astype(np.float32))})
+        self._add_observations(name, Moments.of(sample.reshape(-1).astype(np.float32)), real)
+
+    def _add_observations(self, name: str, own: Moments, real: np.ndarray) -> None:
+        key, warm_up = self._key(name), self._warm_ups[name]
+        self.add({key: own})
+        warm_up.see(own, real.size, len(self.stats.episodes))
+        usual = self.known.get(key, EMPTY)
+        if (columns := warm_up.swamped(usual, real.shape[1])) is None:
+            return
+        # This is sent until the known statistics show it, since a push can be dropped.
+        since = warm_up.since
+        mean, variance = np.where(columns, since.mean, usual.mean), np.where(columns, since.variance, usual.variance)
+        self.add({REPLACEMENT + key: Moments(since.size, mean, variance)})
+        if name not in self._replaced:
+            self._replaced.add(name)
+            what = self._column(int(columns.argmax())) if name == VECTOR else name
+            message = (
+                f"outliers at the start: {what} was far outside the range that it has kept since. "
+                "Its normalising statistics start afresh without them"
+            )
+            self.stats.incidents.append({"kind": "outlier", "message": message})
 
     def _surely_ordinary(self, name: str, own: Moments, key: str, tolerance: Tolerance) -> bool:
         # Sightings fade only as later samples are judged.

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_cluster.maths.moments import EMPTY, SIGHTINGS, Moments, merged
-from rl_cluster.maths.outliers import EVENTS, Tolerance, fence_of, judge, surely_within, trimmed_moments
+from rl_cluster.maths.outliers import EVENTS, Tolerance, WarmUp, fence_of, judge, surely_within, trimmed_moments
 
 TOLERANCE = Tolerance(deviations=500, sightings=120)
 KEY = SIGHTINGS + "any"
@@ -58,3 +58,23 @@ def test_sightings_that_are_far_apart_never_add_up(gap, believed):
     plain, wild = noise(1, 2000), noise(2, 2000)
     wild[:50] = 1e6
     assert any(verdict.believed.any() for verdict in verdicts(([wild] + [plain] * gap) * 30)) == believed
+
+
+@pytest.mark.parametrize(
+    ("calm_before", "calm_after", "episodes", "found"),
+    [
+        pytest.param(0, 5, 10, True, id="a warm-up"),
+        pytest.param(9, 20, 10, False, id="not yet outlasted"),
+        pytest.param(0, 50, 0, False, id="perhaps the start of a long episode"),
+        pytest.param(0, 101, 0, True, id="a task that never ends"),
+        pytest.param(101, 500, 10, False, id="too late for a warm-up"),
+    ],
+)
+def test_a_fall_in_scale_is_a_warm_up_if_it_is_early_and_lasts(calm_before, calm_after, episodes, found):
+    calm, wild = Moments.of(noise(0, 1000)), Moments.of(noise(1, 1000) * [1, 1e6, 1])
+    warm_up, usual = WarmUp(TOLERANCE), EMPTY
+    for own in [calm] * calm_before + [wild] + [calm] * calm_after:
+        warm_up.see(own, 1000, episodes)
+        usual = usual.merged(own)
+    columns = warm_up.swamped(usual, environments=4)
+    assert columns.tolist() == [False, True, False] if found else columns is None

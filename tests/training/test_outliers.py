@@ -5,8 +5,11 @@ from gymnasium import spaces
 
 import rl_cluster
 from rl_cluster.envs.observations import VECTOR
+from rl_cluster.maths.moments import Moments, merged
 from rl_cluster.networks.normaliser import return_scale
 from rl_cluster.runs.checkpoints import load_checkpoint
+from rl_cluster.training.messages import WorkerStats
+from rl_cluster.training.screening import Screen
 
 
 class Dial(gymnasium.Env):
@@ -57,6 +60,37 @@ class Levels(Dial):
         elif factor > 1:  # The dial's sign moves to a feature that has always been 0.
             seen["flag"], seen["dial"] = seen["dial"][1:] * factor, seen["dial"] * [1, 0]
         return seen
+
+
+class WarmingUp(Dial):
+    """For its first `steps` steps, every copy shows garbage as its `part`."""
+
+    def __init__(self, part, steps, mean=0.0, spread=1e6):
+        super().__init__(camera=part == "camera")
+        self.garbled, self.steps, self.garbage = part, steps, (mean, spread)
+
+    def show(self):
+        seen = super().show()
+        if self.time < self.steps:
+            seen[self.garbled][-1] = self.np_random.normal(*self.garbage, seen[self.garbled][-1].shape)
+        return seen
+
+
+class Calming(Dial):
+    """The dial reads `factor` times as much, less by `decay` at each step. Episodes of a `length` start afresh."""
+
+    def __init__(self, factor, decay, length=None):
+        super().__init__()
+        self.factor, self.decay, self.length = factor, decay, length
+
+    def show(self):
+        seen = super().show()
+        seen["dial"] *= 1 + self.factor * self.decay ** (self.time % self.length if self.length else self.time)
+        return seen
+
+    def step(self, action):
+        seen, reward, *_ = super().step(action)
+        return seen, reward, self.time % (self.length or 4) == 0, False, {}
 
 
 class Lottery(gymnasium.Env):
@@ -143,7 +177,8 @@ def test_a_glitch_in_the_only_sample_of_the_first_rollout_is_kept_out(train):
 def test_adams_moments_survive_where_nothing_is_normalised_or_clipped(train, part):
     raw = dict.fromkeys(["normalize_observations", "normalize_returns", "normalize_advantages"], False)
     network = {"activation": "relu"}
-    run = dial(train, 4000, part=part, value=1e9, at=(1, 161), max_grad_norm=0, network=network, **raw)
+    steps = 40_000 if part == "reward" else 4000  # Learning waits to see whether the two prizes have successors.
+    run = dial(train, steps, part=part, value=1e9, at=(1, 161), max_grad_norm=0, network=network, **raw)
     assert saved(run).rule["all.square"].max() < 100 and len(reports(run)) == 1
     assert accuracy(run, Dial()) > 0.9
     assert dial(train, 100, init_from=str(run.path), network=network, **raw).summary["status"] == "finished"
@@ -186,6 +221,67 @@ def test_a_lasting_change_of_scale_is_believed(train, part):
 def test_a_rare_large_reward_counts_by_its_expectation(train, sure, prize, chance, better):
     run = train(env=Lottery, env_kwargs={"sure": sure, "prize": prize, "chance": chance}, stop={"steps": 100_000})
     assert rl_cluster.load_policy(run, latest=True).act(0, greedy=True) == better
+
+
+@pytest.mark.parametrize(("algorithm", "seed"), [("actor-critic", 0), ("actor-critic", 1)])
+def test_a_sure_reward_does_not_settle_the_policy_while_a_prize_is_doubted(train, algorithm, seed):
+    kwargs = {"sure": 1, "prize": 1e6, "chance": 0.001}
+    run = train(env=Lottery, env_kwargs=kwargs, algorithm=algorithm, seed=seed, stop={"steps": 80_000})
+    assert rl_cluster.load_policy(run, latest=True).act(0, greedy=True) == 1
+
+
+@pytest.mark.parametrize("prizes", [1, 11, 12, 13])
+def test_sure_rewards_count_for_little_from_the_first_prize_until_prizes_are_believed(prizes):
+    screen, known = Screen(None, normalises=True), {}
+    for largest in [1.0] + [1e9] * prizes + [1.0]:
+        rewards = np.append(np.ones(999), largest)[None]
+        screen.begin(known, stats := WorkerStats())
+        ordinary = screen.rewards(rewards, np.ones_like(rewards, bool), Moments.of(rewards[0]))
+        known = merged(known, stats.statistics | {"returns": Moments.of(ordinary[0])})
+    assert 0 < rewards.max() / return_scale(known) < 1e-6
+
+
+@pytest.mark.parametrize("algorithm", ["a3c", "actor-critic", "ppo"])
+def test_learning_goes_on_when_a_prize_has_not_come_again(train, algorithm):
+    run = dial(train, 30_000, envs=16, part="reward", value=1e9, at=(2,), algorithm=algorithm)
+    assert accuracy(run, Dial()) > 0.9 and len(reports(run)) == 1
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kwargs"),
+    [
+        ("a3c", {"part": "dial", "steps": 8}),
+        ("a3c", {"part": "dial", "steps": 100, "mean": 1e30, "spread": 0}),
+        ("ppo", {"part": "dial", "steps": 150}),
+        ("actor-critic", {"part": "dial", "steps": 1}),
+        ("a3c-ppo", {"part": "dial", "steps": 150, "mean": -1e6, "spread": 1e4}),
+        ("a2c", {"part": "flag", "steps": 100}),
+        ("a2c", {"part": "camera", "steps": 20}),
+    ],
+)
+def test_garbage_from_a_simulator_that_warms_up_is_forgotten_and_reported(train, algorithm, kwargs):
+    steps = 5000 if kwargs["part"] == "camera" else 16_000
+    job = {"algorithm": algorithm, "envs_per_worker": 4, "interleave": 2, "stop": {"steps": steps}}
+    run = train(env=WarmingUp, env_kwargs=kwargs, **job)
+    statistics = saved(run).statistics
+    np.testing.assert_allclose(statistics[VECTOR].variance, [1, 1, 0], atol=0.1)
+    assert any("at the start" in report and kwargs["part"] in report for report in reports(run))
+    if kwargs["part"] == "camera":
+        assert statistics["observation['camera']"].variance == pytest.approx(1, abs=0.1)
+    else:
+        assert accuracy(run, Dial()) > 0.9
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        pytest.param({"factor": 1e6, "decay": 0.95}, id="a scale that shrinks"),
+        pytest.param({"factor": 1e6, "decay": 0, "length": 700}, id="a large start to each long episode"),
+    ],
+)
+def test_large_values_that_belong_to_the_task_are_not_taken_for_a_warm_up(train, kwargs):
+    run = train(env=Calming, env_kwargs=kwargs, algorithm="actor-critic", envs_per_worker=8, stop={"steps": 16_000})
+    assert saved(run).statistics[VECTOR].variance[1] > 1e8 and not reports(run)
 
 
 @pytest.mark.slow
