@@ -49,6 +49,33 @@ def test_a_project_trains_on_the_cluster_and_evaluates_at_home(head, job, tmp_pa
     assert not any(head.token.encode() in content for content in contents)
 
 
+PAGES = """import gymnasium
+class Pages(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def __init__(self, pay, bonus):
+        self.pay, self.bonus = pay, bonus
+    def reset(self, *, seed=None, options=None):
+        self.page = options["page"] if options else 0
+        return 0, {}
+    def step(self, action):
+        return 0, float(self.pay + self.bonus + self.page), True, False, {}
+"""
+
+
+@pytest.mark.slow
+def test_a_submitted_job_is_evaluated_with_its_own_arguments_and_scenarios(head, job, tmp_path):
+    (job.parent / "pages.py").write_text(PAGES)
+    job.write_text(
+        "env: pages.py:Pages\nenv_kwargs: {pay: 1, bonus: 2}\nworkers: 1\nstop: {steps: 500}\n"
+        "evaluation: {env_kwargs: {bonus: 1000}, options: [{page: 10}, {page: 20}, {page: 60}]}\n"
+    )
+    name = head("submit", job)
+    assert head.until(name)["status"] == "SUCCEEDED"
+    head("fetch", name, "--out", tmp_path / "fetched")
+    summary = read_summary(tmp_path / "fetched")
+    assert (summary["return_mean"], summary["best"]["score"], summary["best"]["episodes"]) == (3, 1031, 3)
+
+
 def test_a_running_job_is_fetched_then_stopped_then_continued(head, job, tmp_path):
     name, out = head("submit", job, "stop.steps=1e9"), tmp_path / "fetched"
     seen = head.until(name, training)

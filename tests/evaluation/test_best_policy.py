@@ -16,7 +16,7 @@ from rl_cluster.runs import judge
 from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from tests.commands import ended, started, wait_until
 from tests.commands import rl_cluster as command
-from tests.evaluation.simulators import Alternate, Gamble, Metered, Noise
+from tests.evaluation.simulators import Alternate, Gamble, Metered, Noise, Turncoat
 from tests.probes import Cue
 
 TURNCOAT = {"env": "tests.evaluation.simulators:Turncoat", "envs_per_worker": 4, "learning_rate": 0.02}
@@ -141,6 +141,24 @@ def test_periodic_evaluation_takes_at_most_a_twentieth_of_the_steps(train):
     during = counts[: len(counts) - counts[::-1].index("training")]
     assert 0.01 < during.count("evaluation") / len(during) <= 0.05
     assert any("evaluation_score" in row for row in run.metrics[:-1])
+
+
+def test_a_slow_simulator_gets_small_rounds_that_never_overdraw_a_twentieth_of_its_steps(train):
+    evaluated = []
+
+    class Slow(Turncoat):
+        def __init__(self, env_index):
+            super().__init__(env_index, pause=0.001)
+            self.evaluated = env_index >= 4
+
+        def step(self, action):
+            evaluated.append(self.evaluated)
+            return super().step(action)
+
+    train(env=Slow, envs_per_worker=4, rollout_steps=16, stop={"steps": 2000})
+    during = np.array(evaluated[: len(evaluated) - evaluated[::-1].index(False)])
+    assert (during.cumsum() <= 0.05 * np.arange(1, len(during) + 1)).all()
+    assert 40 <= during.sum() < 100  # A whole round would be 100 steps.
 
 
 def test_a_run_in_one_process_repeats_with_its_evaluations_and_learns_as_it_would_without(train):

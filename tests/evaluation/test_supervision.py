@@ -9,6 +9,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster import RunFailed
+from rl_cluster.evaluation.allowance import Allowance
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.cluster.nodes import LiveRun
 from tests.commands import wait_until
@@ -32,6 +33,18 @@ def test_an_evaluator_that_fails_once_is_replaced(train, tmp_path, fault, words)
     assert [words in incident["message"] for incident in summary["incidents"]] == [True]
     assert (summary["status"], summary["best"]["episodes"], summary["worker_restarts"]) == ("finished", 4, 0)
     assert not psutil.pid_exists(int((tmp_path / "failed").read_text()))
+
+
+@pytest.mark.slow
+def test_beside_asynchronous_workers_a_slow_simulator_is_evaluated_for_at_most_a_twentieth_of_the_time(
+    train, monkeypatch
+):
+    """A busy machine lengthens the run but not the pauses that are counted, so it cannot break the bound."""
+    costs, spend, pause = [], Allowance.spend, 0.005
+    monkeypatch.setattr(Allowance, "spend", lambda self, cost: (costs.append(cost), spend(self, cost)))
+    slow = {"env": "tests.evaluation.simulators:Turncoat", "env_kwargs": {"pause": pause}, "envs_per_worker": 2}
+    summary = train(**slow, algorithm="a3c", workers=1, stop={"steps": 1600}).summary
+    assert 0 < pause * sum(cost.steps for cost in costs) <= 0.05 * summary["seconds"]
 
 
 def test_an_evaluator_that_always_crashes_costs_the_score_and_not_the_run(train):

@@ -17,8 +17,10 @@ from rl_cluster import JobError, RunFailed
 from rl_cluster.envs.loading import find_spec
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.job_loading import load_job
+from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from rl_cluster.runs.preparation import prepare_resume
 from tests.commands import rl_cluster as command
+from tests.evaluation.simulators import Turncoat
 from tests.secretive import SECRET, holding, write_secretive
 from tests.sweeps.scored import open_sweep, reopen_sweep
 
@@ -170,6 +172,24 @@ def test_a_changed_variable_is_a_changed_environment_but_a_rotated_key_is_not(tr
     steps = run.summary["steps"]
     for limit in (2000, 3000):
         assert rl_cluster.resume(run, **{"stop.steps": limit}).summary["env_changed_at"] == steps
+
+
+def paying(env_index, pay):
+    return Turncoat(env_index, turn=1000, pay=float(pay))
+
+
+def test_a_resume_scores_the_best_policy_again_when_a_variable_has_changed(train, monkeypatch):
+    """The run collapses, so only the stored best policy earns `pay`, at each of an episode's five steps."""
+    monkeypatch.setenv("PAY", "1")
+    job = {"env": "tests.runs.test_secrets:paying", "env_kwargs": {"pay": "${PAY}"}, "envs_per_worker": 4}
+    run = train(**job, learning_rate=0.02, entropy_weight=0.1, stop={"steps": 12_000})
+    best, weights = run.summary["best"], load_checkpoint(run.path, "best").snapshot.weights
+    assert (best["score"], rl_cluster.evaluate(run, latest=True)["score"]) == (5, 0)
+    monkeypatch.setenv("PAY", "0.25")
+    again = rl_cluster.resume(run, progress=False, **{"stop.steps": 12_500}).summary["best"]
+    assert (again["score"], again["steps"], again.get("caveat")) == (1.25, best["steps"], best.get("caveat"))
+    assert (load_checkpoint(run.path, "best").snapshot.weights == weights).all()
+    assert serials(run.path, "kept") == [best["steps"]]  # As the best under the earlier value.
 
 
 @pytest.mark.parametrize(

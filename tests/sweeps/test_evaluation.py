@@ -1,5 +1,7 @@
 """What a sweep makes of the environment that its trials are tested on."""
 
+import json
+
 import gymnasium
 import pytest
 
@@ -8,6 +10,7 @@ from rl_cluster.sweeps.checking import check_environments
 from rl_cluster.sweeps.design import Design
 from rl_cluster.sweeps.ranking import rank
 from rl_cluster.sweeps.schedule import due
+from rl_cluster.sweeps.sweep_folder import SCORES
 from tests.sweeps.scored import BASE, open_sweep, play
 
 SHAPING = {"env_kwargs.shaping": [0, 1]}
@@ -77,3 +80,18 @@ def test_a_test_environment_that_only_the_script_has_registered_goes_to_the_tria
     gymnasium.register("OnlyForTests-v0", lambda: gymnasium.make("CartPole-v1"))
     specs = check_environments(Design(BASE | {"evaluation": {"env": "OnlyForTests-v0"}, "tune": {}}))
     assert {spec.id for spec in specs} == {"CartPole-v1", "OnlyForTests-v0"}
+
+
+@pytest.mark.slow
+def test_a_population_is_compared_by_its_last_weights_and_ranked_at_the_end_by_its_best(ray_here, tmp_path):
+    """The first member learns to score 5 and then collapses to 0. The second learns nothing."""
+    job = {"env": "tests.evaluation.simulators:Turncoat", "env_kwargs": {"turn": 1000}, "envs_per_worker": 4}
+    job |= {"workers": 0, "learning_rate": 0.02, "entropy_weight": 0.1, "stop": {"steps": 12_500}}
+    tune = {"space": {"learning_rate": {"loguniform": [1e-30, 0.02]}}, "samples": 2, "seeds": 1, "concurrent": 1}
+    tune |= {"scheduler": "pbt", "check_steps": 12_000}
+    sweep = rl_cluster.tune(**job, tune=tune, out=tmp_path, progress=False)
+    trials = {row["configuration"]: sweep.path / row["trials"][0] for row in sweep.summary["ranking"]}
+    collapsed, idle = (json.loads((trials[member] / SCORES).read_text()) for member in (0, 1))
+    assert collapsed["12000"]["score"] < 1 < idle["12000"]["score"] < 5 == collapsed["final"]["score"]
+    members = json.loads((sweep.path / "sweep.json").read_text())["configurations"]
+    assert [[exploit["donor"] for exploit in member["exploits"]] for member in members] == [[1], []]
