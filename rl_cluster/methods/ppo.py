@@ -134,17 +134,20 @@ class ClippedStepsWorker(WorkerRule[A3CPPO]):
             raise NonFinite("the advantages are not finite")
         size = method.minibatch_size if at_once else min(method.minibatch_size, max(SMALLEST_MINIBATCH, steps // 2))
         # Adam learns the same from each sample when its step goes with the root of the minibatch.
-        factor = 1 if at_once else CAUTION * math.sqrt(size / method.minibatch_size)
-        rates = {key: getattr(method, key) for key in ("learning_rate", "critic_learning_rate")}
-        changes = {key: factor * rate for key, rate in rates.items() if rate != "auto"}
-        if method.momentum == "auto":  # Momentum that outlives a push is one more delay.
-            changes["momentum"] = AUTO_MOMENTUM if at_once else 0.0
-        self.update.method = method.changed(changes)
+        self._step_factor = 1 if at_once else CAUTION * math.sqrt(size / method.minibatch_size)
         self._minibatches = self._batch.epochs(method.epochs, size, self.setup.rng)
         self._at_once, self._samples_left = at_once, method.epochs * steps
         self._version = self._acted_version = rollout.version
 
+    def _chunk_settings(self) -> A3CPPO:
+        rates = {key: getattr(self.method, key) for key in ("learning_rate", "critic_learning_rate")}
+        changes = {key: self._step_factor * rate for key, rate in rates.items() if rate != "auto"}
+        if self.method.momentum == "auto":  # Momentum that outlives a push is one more delay.
+            changes["momentum"] = AUTO_MOMENTUM if self._at_once else 0.0
+        return self.method.changed(changes)
+
     def _next_chunk(self, context: Context) -> Contribution:
+        self.update.method = self._chunk_settings()
         if self._at_once and context.version != self._version:
             _recentre(self._batch, self.network)
         self._version, start, samples = context.version, self.network.weights.copy(), 0
