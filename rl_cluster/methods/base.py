@@ -26,6 +26,7 @@ class Workload(NamedTuple):
 
     fewest_workers: int
     envs_per_worker: int
+    worthwhile_steps: float = 0  # Of each environment. A push with fewer costs much beside the experience in it.
 
 
 class Regime(NamedTuple):

@@ -1,5 +1,6 @@
 """First-order optimisation: its settings, and the halves of the methods whose workers push gradients."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -29,6 +30,8 @@ MaxStaleness = Auto | Annotated[Integer, Field(ge=0)]
 CRITIC_LEAD = 2.5
 # A push this many times as stale as the usual one is dropped.
 STALENESS_MARGIN = 16
+# Where steps are so cheap that pushes would take much of the time, rollouts are up to so many times as long.
+MOST_LENGTHENING = 4
 
 
 class GradientMethod(Method):
@@ -63,6 +66,8 @@ class AsynchronousGradients(Method):
         """Averaging half the workers' pushes keeps staleness near two updates, however many workers there are."""
         pushes = max(1, workers // 2) if self.pushes_per_update == "auto" else self.pushes_per_update
         steps = super().regime(workload, workers).rollout_steps
+        if steps and self.rollout_steps == "auto":
+            steps *= min(MOST_LENGTHENING, max(1, math.ceil(workload.worthwhile_steps / steps)))
         return Regime(steps, pushes, staleness_limit(self.max_staleness, workers // pushes))
 
 

@@ -13,6 +13,9 @@ MOST_ENVS = 32
 MOST_IMAGE_ENVS = 16
 # Past either, more copies of a simulator would only delay the first update.
 SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
+# A simulator whose step takes less is cheap. Timings vary, so only that class counts, with a typical cost for it.
+CHEAP_STEP_SECONDS = 1e-3
+TYPICAL_SECONDS = {"acting": 5e-5, "plain step": 1.5e-5, "vector step": 1e-6, "worthwhile push": 4.5e-3}
 CLOSE_SECONDS = 10.0  # For a process to close its environments.
 
 
@@ -54,7 +57,11 @@ class Plan:
 
     @property
     def workload(self) -> Workload:
-        return Workload(self.job.worker_range[0], self.envs_per_worker)
+        (fewest, most), envs = self.job.worker_range, self.envs_per_worker
+        if most == 1 or self.architecture.needs_torch or self.task.step_seconds > CHEAP_STEP_SECONDS:
+            return Workload(fewest, envs)
+        step = TYPICAL_SECONDS["plain step" if self.task.backend == "plain" else "vector step"]
+        return Workload(fewest, envs, TYPICAL_SECONDS["worthwhile push"] / (TYPICAL_SECONDS["acting"] + envs * step))
 
     @property
     def first_regime(self) -> Regime:

@@ -307,3 +307,16 @@ def test_what_is_stored_of_a_submitted_job_is_no_more_open_than_the_job(head, jo
     copies = holding("hunter22", stored) + holding("hunter22", head.home / ".rl_cluster/runs" / name)
     assert {path.stat().st_mode & 0o777 for path in copies} == {0o600}
     assert stored.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.slow
+def test_a_method_and_a_callback_in_the_users_files_are_sent_with_the_job(head, tmp_path):
+    project = shutil.copytree(Path(__file__).parents[2] / "jobs", tmp_path / "jobs")
+    (project / "steer.py").write_text("def halve(metrics, run):\n    run.set(kl_weight=0.5)\n")
+    name = head("submit", project / "own_method.yaml", "workers=1", "stop={steps: 9000}", "callbacks=[steer.py:halve]")
+    shutil.rmtree(project)
+    assert head.until(name)["status"] == "SUCCEEDED"
+    head("fetch", name, "--out", tmp_path / "fetched")
+    last = read_metrics(tmp_path / "fetched")[-1]
+    assert last["kl_weight"] == 0.5 and last["kl"] > 0
+    assert rl_cluster.evaluate(tmp_path / "fetched")["mean_return"] > 50

@@ -18,9 +18,9 @@ from rl_cluster.training.progress import Progress
 from tests.probes import Cue
 
 
-def team_of(workers, **settings):
+def team_of(workers, step_seconds=1e-5, **settings):
     plan, start, _ = prepare(make_job({"env": "CartPole-v1", "workers": 0, "interleave": workers} | settings))
-    team = LocalTeam(plan)
+    team = LocalTeam(dataclasses.replace(plan, task=dataclasses.replace(plan.task, step_seconds=step_seconds)))
     team.start(dataclasses.replace(start, record={"generation": 0}))
     team._hire()
     return team
@@ -42,6 +42,29 @@ def test_few_workers_push_all_their_clipped_steps_at_once_and_many_push_each(wor
     assert pushes_for_one_rollout(workers) == expected
 
 
+@pytest.mark.parametrize(
+    ("workers", "step_seconds", "settings", "steps"),
+    [
+        (8, 1e-5, {}, 48),
+        (8, 5e-4, {}, 48),
+        (8, 0.002, {}, 16),
+        (8, 1e-5, {"rollout_steps": 16}, 16),
+        (2, 1e-5, {}, 16),
+        (2, 1e-5, {"backend": "native"}, 64),
+        (1, 1e-5, {"backend": "native"}, 16),
+    ],
+)
+def test_a3cs_rollout_follows_the_class_of_a_steps_cost_and_not_its_time(workers, step_seconds, settings, steps):
+    assert team_of(workers, step_seconds, **{"backend": "plain"} | settings).plan.first_regime.rollout_steps == steps
+
+
+@pytest.mark.parametrize(("algorithm", "workers"), [("a3c", 2), pytest.param("a3c-ppo", 3, marks=pytest.mark.slow)])
+def test_interleaved_workers_put_as_many_steps_into_an_update_as_real_ones(ray_here, train, algorithm, workers):
+    job = {"env": "CartPole-v1", "algorithm": algorithm, "stop": {"steps": 60_000}}
+    real, interleaved = (train(**job, **team).summary for team in ({"workers": workers}, {"interleave": workers}))
+    assert real["steps"] / real["updates"] == pytest.approx(interleaved["steps"] / interleaved["updates"], rel=0.15)
+
+
 def test_a_change_counts_in_full_until_the_master_has_moved_far():
     server = team_of(2, algorithm="a3c-ppo").server
 
@@ -57,7 +80,7 @@ def test_a_change_counts_in_full_until_the_master_has_moved_far():
 
 @pytest.mark.parametrize("workers", [4, 16, 64])
 def test_staleness_stays_near_two_updates_however_many_workers_there_are(train, workers):
-    run = train(env="CartPole-v1", interleave=workers, stop={"steps": 6000})
+    run = train(env="CartPole-v1", interleave=workers, rollout_steps=16, stop={"steps": 6000})
     assert 1 < run.metrics[1]["staleness_mean"] < 2.5
     assert run.summary["gradients_dropped"] == 0
 
