@@ -1,6 +1,6 @@
 """Starts the actors, and replaces those that fail.
 
-Every worker up to the job's most is asked for at once. Those without room wait in Ray's queue, where
+The job's maximum number of workers is requested at once. Those without room wait in Ray's queue, where
 the autoscaler sees them, and they start when a node joins.
 """
 
@@ -21,9 +21,9 @@ from rl_cluster.training.messages import Snapshot, Status, Steering
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 from rl_cluster.training.team import POLL_SECONDS, ServerLost
 
-# A worker that fails so many times in a row will not get better. One that has trained for so long has recovered.
+# This many failures of one worker in a row end the run. Training for HEALTHY_SECONDS resets the count.
 FAILURE_LIMIT, HEALTHY_SECONDS = 3, 600.0
-# A worker that has no process after so long is taken to be waiting for room.
+# A worker that has no process after this long is assumed to be waiting for resources.
 PLACING_SECONDS = 20.0
 # How long to wait for nodes, and for an answer from the server.
 PATIENCE_SECONDS = 600.0
@@ -34,10 +34,10 @@ class Slot:
     actor: Any
     incarnation: int
     placing: Any  # Resolves once the actor has a process.
-    lost_nodes: int  # How many the cluster was known to have lost when this worker was asked for.
+    lost_nodes: int  # How many nodes the cluster was known to have lost when this worker was requested.
     node: tuple[str, str] | None = None  # Id and address.
     running: Any = None
-    due_since: float = 0.0  # Since when it could have joined the server.
+    due_since: float = 0.0  # When the worker could first have joined the server.
     failures: int = 0
     follows_exception: bool = False  # The worker before it raised, and was not killed or hung.
 
@@ -114,7 +114,7 @@ class RayTeam:
         resolved = set(ray.wait(calls, num_returns=len(calls), timeout=0)[0]) if calls else set()
         for slot in self.slots.values():
             if slot.placing in resolved:
-                with contextlib.suppress(ray.exceptions.RayError):  # Its `running` fails as well.
+                with contextlib.suppress(ray.exceptions.RayError):  # `slot.running` fails too, and is handled there.
                     slot.node, slot.due_since = ray.get(slot.placing), awake_time()
         return resolved
 
@@ -138,7 +138,7 @@ class RayTeam:
         return status
 
     def _has_recovered(self, slot: Slot, pushes: int, episodes: int) -> bool:
-        """A push alone shows little, as a simulator that crashes at each episode's end makes some before it."""
+        """Whether to reset the worker's failures. Pushes alone prove little: a simulator may crash as episodes end."""
         lasted = self.plan.job.continuing or awake_time() - slot.due_since > HEALTHY_SECONDS
         only_unlucky = self._episodes_end and not slot.follows_exception
         return bool(episodes or (pushes and (lasted or only_unlucky)))
@@ -156,7 +156,7 @@ class RayTeam:
             self._lost_nodes = len(lost)
             if slot.node and slot.node[0] in lost:
                 outcome, slot.failures = RunFailed(f"worker {index} was lost with its node, {slot.node[1]}"), -1
-            elif not slot.node and len(lost) > slot.lost_nodes:  # It only stood in that node's queue.
+            elif not slot.node and len(lost) > slot.lost_nodes:  # The worker was only queued on the lost node.
                 self.slots[index] = self._new_slot(index)
                 self._run(index)
                 return
@@ -171,7 +171,7 @@ class RayTeam:
 
     def _replace(self, index: int, cause: str) -> None:
         old = self.slots[index]
-        # First, so that a worker is not blamed for the death of the server.
+        # The server is called first, so that its own death is not counted as a failure of the worker.
         self._ask(self.server.leave.remote(index, AWAITED, old.incarnation))
         ray.kill(old.actor)
         if old.failures + 1 >= FAILURE_LIMIT:
@@ -183,12 +183,12 @@ class RayTeam:
         self.incidents.append({"kind": "worker_restart", "worker": index, "message": message})
 
     def _mind_room(self) -> None:
-        """Says what a run that is short of workers waits for, and ends one that waits in vain."""
+        """Reports why a run is short of workers, and fails it if no nodes join in time."""
         job, now = self.plan.job, awake_time()
         missing = job.worker_range[0] - sum(slot.node is not None for slot in self.slots.values())
         if missing <= 0:
             self._was_whole, self._whole_at, self._told_of_wait = True, now, False
-        # A run that has had its workers goes on with any number of them.
+        # A run that once had its minimum of workers goes on as long as it has any.
         if self._was_whole and missing < job.worker_range[0]:
             self._served_at = now
         if now - self._whole_at > PLACING_SECONDS and not self._told_of_wait:

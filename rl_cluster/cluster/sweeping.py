@@ -17,17 +17,17 @@ from rl_cluster.sweeps.watch import Watcher
 
 def _train(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callable[[], Any]) -> None:
     from rl_cluster.cluster.abandonable import RayEnded, while_ray_lasts
-    from rl_cluster.cluster.tune import run_legs
+    from rl_cluster.cluster.tune import run_rung_trials
 
     try:
-        while_ray_lasts(lambda: run_legs(sweep, specs, watcher, stopping), stopping)
+        while_ray_lasts(lambda: run_rung_trials(sweep, specs, watcher, stopping), stopping)
     except RayEnded as ended:
         if not stopping():
             raise RunFailed(str(ended)) from None
 
 
 def _mark_interrupted(trial: Path) -> None:
-    """For a trial that the signal ended before it could say so itself."""
+    """Updates the summary of a trial that the signal ended before it could write its own."""
     with contextlib.suppress(JobError), contextlib.closing(FolderLock(trial)):
         if (summary := read_summary(trial))["status"] == "running":
             write_summary(trial, summary | {"status": "interrupted", "stop_reason": "signal", "workers": 0})
@@ -43,7 +43,7 @@ def run_sweep(
         elif out:
             refuse_if_taken(out)
         design = design_for(settings, overrides, out)
-        check_storage(design.whole, out)
+        check_storage(design.as_job, out)
         sweep = Sweep(design, out if continued else None)
         draw_samples(sweep)
         idle = continued and not any(due(sweep))
@@ -52,15 +52,15 @@ def run_sweep(
         if not idle:
             from rl_cluster.cluster.startup import ray_running
 
-            stack.enter_context(ray_running(design.whole, address))
+            stack.enter_context(ray_running(design.as_job, address))
             from rl_cluster.cluster.tune import check_room
 
             check_room(design.jobs)
         if not continued:
-            sweep.path = out or new_folder(design.whole, "sweep")
+            sweep.path = out or new_folder(design.as_job, "sweep")
             stack.callback(FolderLock(sweep.path).close)
             refuse_if_taken(sweep.path)
-        stack.enter_context(mirrored(design.whole, sweep.path, request))
+        stack.enter_context(mirrored(design.as_job, sweep.path, request))
         stack.callback(sweep.make_trials_movable)
         sweep.save_job()
         sweep.save_index()

@@ -1,4 +1,4 @@
-"""Runs a sweep's legs as Ray Tune trials, in processes that stay warm from one to the next."""
+"""Runs a sweep's rung trials as Ray Tune trials, in processes that stay warm from one to the next."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from rl_cluster.job import Job
 from rl_cluster.runs.run_folder import SUMMARY, read_summary, write_summary
 from rl_cluster.service.handover import collect_from_driver
 from rl_cluster.sweeps.schedule import due
-from rl_cluster.sweeps.sweep_folder import Leg, Outcome, Sweep
+from rl_cluster.sweeps.sweep_folder import Outcome, RungTrial, Sweep
 from rl_cluster.sweeps.watch import Watcher
 
 TUNE_VARIABLES = {
@@ -41,7 +41,7 @@ TUNE_VARIABLES = {
 AUTOSCALING_QUEUE = 16
 
 
-class _LegTrainable(Trainable):
+class _RungTrainable(Trainable):
     shortest_step_seconds = 0.5
 
     @classmethod
@@ -75,40 +75,41 @@ class _Over(Exception):
 
 
 class _Dispatcher(tune.search.Searcher):
-    """Hands Tune the legs that are due."""
+    """Hands Tune the rung trials that are due."""
 
     def __init__(self, sweep: Sweep, specs: list[Any]) -> None:
         super().__init__()
         self.sweep, self.specs = sweep, specs
-        self.legs: dict[str, Leg] = {}
-        self._due: Iterator[Leg] = due(sweep)
+        self.rung_trials: dict[str, RungTrial] = {}
+        self._due: Iterator[RungTrial] = due(sweep)
 
     def suggest(self, trial_id: str) -> Any:
-        if len(self.legs) >= (self.sweep.design.tune.concurrent or math.inf):
+        if len(self.rung_trials) >= (self.sweep.design.tune.concurrent or math.inf):
             return None
-        busy = {leg.trial for leg in self.legs.values()}
-        leg = next((leg for leg in self._due if leg.trial not in busy), None)
-        if leg is None:
+        busy = {rung_trial.trial for rung_trial in self.rung_trials.values()}
+        rung_trial = next((item for item in self._due if item.trial not in busy), None)
+        if rung_trial is None:
             return None
-        self.legs[trial_id] = leg
-        values = self.sweep.values(leg.configuration)
-        job = self.sweep.design.job(values, leg.seed)
-        # The server stops on the very step. A falling step size needs the whole budget, so that leg is watched instead.
-        if leg.milestone and not job.method.scheduled_keys:
-            job = job.model_copy(update={"stop": job.stop.model_copy(update={"steps": leg.milestone})})
-        place: dict[str, Any] = {"folder": str(self.sweep.path / leg.trial), "workdir": job.workdir, "path": sys.path}
+        self.rung_trials[trial_id] = rung_trial
+        values = self.sweep.values(rung_trial.configuration)
+        job = self.sweep.design.job(values, rung_trial.seed)
+        # The server stops on the very step. A learning-rate schedule needs the whole budget, so that trial is paused.
+        if rung_trial.milestone and not job.method.scheduled_keys:
+            job = job.model_copy(update={"stop": job.stop.model_copy(update={"steps": rung_trial.milestone})})
+        folder = self.sweep.path / rung_trial.trial
+        place: dict[str, Any] = {"folder": str(folder), "workdir": job.workdir, "path": sys.path}
         # A population copies the last weights of its leaders, so those are the ones to compare.
-        place["by_last_weights"] = bool(leg.milestone) and self.sweep.design.tune.scheduler == "pbt"
-        return place | {"milestone": leg.milestone, "job": cloudpickle.dumps((job, self.specs))}
+        place["by_last_weights"] = bool(rung_trial.milestone) and self.sweep.design.tune.scheduler == "pbt"
+        return place | {"milestone": rung_trial.milestone, "job": cloudpickle.dumps((job, self.specs))}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """`_Follower` records it, since only a callback can see why a trial died."""
 
-    def ended(self, trial_id: str, outcome: Outcome) -> Leg:
-        leg = self.legs.pop(trial_id)
-        self.sweep.record(leg, outcome)
+    def ended(self, trial_id: str, outcome: Outcome) -> RungTrial:
+        rung_trial = self.rung_trials.pop(trial_id)
+        self.sweep.record(rung_trial, outcome)
         self._due = due(self.sweep)
-        return leg
+        return rung_trial
 
     def save(self, checkpoint_path: str) -> None:
         """The sweep folder is the only record."""
@@ -122,7 +123,7 @@ class _Follower(tune.Callback):
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         self._heard_at, self._told = monotonic(), False
-        self.watcher.heard(self.dispatcher.legs[trial.trial_id], result)
+        self.watcher.heard(self.dispatcher.rung_trials[trial.trial_id], result)
         if "error" in result:
             self._end(trial, {"error": result["error"]})
         elif result["done"]:
@@ -130,10 +131,10 @@ class _Follower(tune.Callback):
             self._end(trial, kept | {"score": result["evaluation_score"], "actions": result["evaluation_actions"]})
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if (leg := self.dispatcher.legs.get(trial.trial_id)) and not self.stopping():
+        if (rung_trial := self.dispatcher.rung_trials.get(trial.trial_id)) and not self.stopping():
             cause = trial.get_pickled_error() or trial.get_error()
             error = str(cause) if isinstance(cause, ray.exceptions.RayTaskError) else "the trial's process died"
-            folder = self.dispatcher.sweep.path / leg.trial
+            folder = self.dispatcher.sweep.path / rung_trial.trial
             if (folder / SUMMARY).exists():
                 write_summary(folder, read_summary(folder) | {"status": "failed", "error": error, "workers": 0})
             self._end(trial, {"error": error})
@@ -143,13 +144,13 @@ class _Follower(tune.Callback):
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
         dispatcher = self.dispatcher
-        if self.stopping() or not (dispatcher.legs or any(due(dispatcher.sweep))):
+        if self.stopping() or not (dispatcher.rung_trials or any(due(dispatcher.sweep))):
             if self.stopping():  # Now, in case the signal has ended Ray too and the next call to it ends this process.
                 self.watcher.publish("interrupted")
             raise _Over
         self.watcher.refresh()
         if (waited := monotonic() - self._heard_at) > PLACING_SECONDS and not self.watcher.running:
-            lacks = [_lack(dispatcher.sweep.job(leg.configuration)) for leg in dispatcher.legs.values()]
+            lacks = [_lack(dispatcher.sweep.job(item.configuration)) for item in dispatcher.rung_trials.values()]
             if lacks and all(lacks) and waited > PATIENCE_SECONDS:
                 raise RunFailed(f"waited {PATIENCE_SECONDS:.0f} s for nodes to join: {lacks[0]}")
             if lacks and all(lacks) and not self._told:
@@ -177,7 +178,7 @@ def check_room(jobs: list[Job]) -> None:
             raise JobError(lack)
 
 
-def run_legs(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callable[[], Any]) -> None:
+def run_rung_trials(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callable[[], Any]) -> None:
     """Returns when nothing is due, or when `stopping` says so and the running trials have saved."""
     dispatcher, job = _Dispatcher(sweep, specs), sweep.design.jobs[0]
     # A trial that ends hands its process on only if another is already waiting.
@@ -193,7 +194,7 @@ def run_legs(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: Callabl
         contextlib.suppress(_Over),
     ):
         tune.run(
-            _LegTrainable,
+            _RungTrainable,
             search_alg=dispatcher,
             num_samples=-1,
             callbacks=[_Follower(dispatcher, watcher, stopping)],

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import math
 from collections.abc import Iterable
 from textwrap import shorten
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ from rl_cluster.maths.statistics import interquartile_mean
 from rl_cluster.sweeps.design import text
 from rl_cluster.sweeps.ranking import Row
 
-MOST_CURVES = 8
-SHARES = {"environment": "#4c9f70", "gradient": "#4878b0", "waiting": "#d9a441"}
+MAX_CURVES = 8
+TIME_COLORS = {"environment": "#4c9f70", "gradient": "#4878b0", "waiting": "#d9a441"}
 STYLE = {
     "text.parse_math": False,
     "font.size": 9,
@@ -37,7 +38,7 @@ class Series(NamedTuple):
 
 
 def _band(axes: Any, runs: list[list[dict[str, Any]]], x: str, y: str, **style: Any) -> None:
-    """A seed that has stopped keeps its last value, so that the band does not jump as seeds drop out."""
+    """Draws the interquartile mean and the range over seeds. A stopped seed keeps its last value, to avoid a jump."""
     points = [np.array([(row[x], row[y]) for row in run if row.get(y) is not None]) for run in runs]
     if points := [each for each in points if len(each)]:
         grid = np.linspace(max(each[0, 0] for each in points), max(each[-1, 0] for each in points), 150)
@@ -50,13 +51,13 @@ def _band(axes: Any, runs: list[list[dict[str, Any]]], x: str, y: str, **style: 
 
 
 def _evaluations(by_steps: Any, by_seconds: Any, runs: list[list[dict[str, Any]]], color: str) -> None:
-    """A score is reported some time after its weights were frozen, and is drawn where they were."""
+    """Marks each evaluation at the step of the weights that it scored, not the later step at which it ended."""
     for run in runs:
         if scored := [row for row in run if row.get("evaluation_score") is not None]:
             steps, scores = ([row[f"evaluation_{part}"] for row in scored] for part in ("steps", "score"))
             seconds = np.interp(steps, [0, *(row["steps"] for row in run)], [0, *(row["seconds"] for row in run)])
-            for axes, places in ((by_steps, steps), (by_seconds, seconds)):
-                axes.scatter(places, scores, s=22, color=color, marker="x", linewidths=1, zorder=3)
+            for axes, xs in ((by_steps, steps), (by_seconds, seconds)):
+                axes.scatter(xs, scores, s=22, color=color, marker="x", linewidths=1, zorder=3)
 
 
 def curves(series: list[Series]) -> Iterable[Chart]:
@@ -74,9 +75,9 @@ def curves(series: list[Series]) -> Iterable[Chart]:
         _evaluations(by_steps, by_seconds, runs, f"C{i}")
         _band(stale, runs, "steps", "staleness_mean", **style)
         rows = [row for run in runs for row in run]
-        lasted = np.concatenate([np.diff([row["seconds"] for row in run], prepend=0) for run in runs]) + 1e-9
-        shares = [100 * np.average([row[f"{part}_share"] for row in rows], weights=lasted) for part in SHARES]
-        bars = spent.barh(i, shares, left=np.cumsum([0, *shares[:-1]]), color=list(SHARES.values()))
+        durations = np.concatenate([np.diff([row["seconds"] for row in run], prepend=0) for run in runs]) + 1e-9
+        percent = [100 * np.average([row[f"{part}_share"] for row in rows], weights=durations) for part in TIME_COLORS]
+        bars = spent.barh(i, percent, left=np.cumsum([0, *percent[:-1]]), color=list(TIME_COLORS.values()))
     by_steps.set_ylabel("reward per step" if key == "reward_per_step" else "return")
     if by_steps.lines:
         learning.legend(loc="outside lower center", ncols=2)
@@ -93,7 +94,7 @@ def curves(series: list[Series]) -> Iterable[Chart]:
     spent.set_yticks(range(len(series)), [shorten(item.name, 50) for item in series])
     for i, name in enumerate(spent.get_yticklabels()):
         name.set_color(f"C{i}")
-    spent.legend(bars, SHARES, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+    spent.legend(bars, TIME_COLORS, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
     caption = "Staleness is how many updates the server made while a gradient was on its way."
     yield Chart(workers, "Staleness, and where the workers' time went", caption)
 
@@ -103,27 +104,26 @@ def effects(rows: list[Row], rank_by: str) -> Iterable[Chart]:
     keys = [key for key in (rows[0]["values"] if rows else ()) if len({text(row["values"][key]) for row in rows}) > 1]
     if not keys:
         return
-    columns, lines = min(len(keys), 3), -(-len(keys) // 3)
+    columns, lines = min(len(keys), 3), math.ceil(len(keys) / 3)
     figure = Figure((10, 2.8 * lines), layout="constrained")
     scores, finished = np.array([row["score"] for row in rows]), np.array([bool(row["rank"]) for row in rows])
     for i, key in enumerate(keys):
         axes, values = figure.add_subplot(lines, columns, i + 1), [row["values"][key] for row in rows]
         numeric = all(type(value) in (int, float) for value in values)
         levels: list[Any] = sorted(set(values)) if numeric else list(dict.fromkeys(map(text, values)))
-        if numeric and len(levels) > MOST_CURVES:
-            places = np.array(values)
+        if numeric and len(levels) > MAX_CURVES:
+            xs = np.array(values)
             if 0 < levels[0] < levels[-1] / 20:
                 axes.set_xscale("log")
                 axes.xaxis.set_major_formatter("{x:g}")
         else:
-            places = np.array([levels.index(value if numeric else text(value)) for value in values])
+            xs = np.array([levels.index(value if numeric else text(value)) for value in values])
             names = [f"{level:g}" if numeric else level[:24] for level in levels]
-            axes.set_xticks(
-                range(len(levels)), names, rotation=0 if numeric else 30, ha="center" if numeric else "right"
-            )
-            for place in set(places[finished]):
-                axes.hlines(scores[finished & (places == place)].mean(), place - 0.25, place + 0.25, color="#222")
-        axes.scatter(places, scores, s=18, edgecolors="C0", facecolors=np.where(finished, "C0", "none"), zorder=3)
+            slanted = {} if numeric else {"rotation": 30, "ha": "right"}
+            axes.set_xticks(range(len(levels)), names, **slanted)
+            for x in set(xs[finished]):
+                axes.hlines(scores[finished & (xs == x)].mean(), x - 0.25, x + 0.25, color="#222")
+        axes.scatter(xs, scores, s=18, edgecolors="C0", facecolors=np.where(finished, "C0", "none"), zorder=3)
         axes.set(xlabel=key, ylabel="evaluation return" if rank_by == "return" else f"{rank_by} to target")
         if rank_by == "steps":
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))

@@ -13,7 +13,7 @@ import matplotlib
 
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import read_settings
-from rl_cluster.reports.charts import MOST_CURVES, STYLE, Chart, Series, curves, effects
+from rl_cluster.reports.charts import MAX_CURVES, STYLE, Chart, Series, curves, effects
 from rl_cluster.runs.display import number
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.runs.run_folder import JOB, SUMMARY, read_metrics, read_summary
@@ -83,13 +83,13 @@ def _curves(series: list[Series]) -> list[str]:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    """Text that an earlier release stored, such as a verdict or an error, may quote the job's secrets."""
+    """Reads the job and registers its secrets, which a verdict or an error from an earlier release may quote."""
     remember_literals(settings := read_settings(path / JOB))
     return settings
 
 
 def _best_policy(summary: dict[str, Any]) -> list[str]:
-    """A best that the returns in training chose was never scored, and the run does not give it."""
+    """The cells for a run's best policy. They are empty if only returns in training chose it, as it has no score."""
     best, remarks = summary.get("best"), [FINAL_EVALUATION.get(summary.get("final_evaluation", ""))]
     if best and best["by"] == "evaluation":
         interval = " to ".join(map(number, best.get("interval") or ()))
@@ -109,7 +109,7 @@ def _best_policies(heading: str, paths: list[Path]) -> str:
 
 
 def _sweep(path: Path) -> Iterable[str]:
-    read_index(path)
+    read_index(path)  # Refuses a format that this release cannot read.
     _settings(path)
     summary = read_summary(path)
     rows: list[Row] = [row | {"values": shown(row["values"])} for row in summary["ranking"]]
@@ -117,14 +117,14 @@ def _sweep(path: Path) -> Iterable[str]:
     yield from (_tag("p", line) for line in summary["verdict"])
     yield _tag("p", FIRST_RELEASE_SCORES) * last_written_by_first_release(path)
     yield _table(table(rows, summary["rank_by"]))
-    for environment in list(dict.fromkeys(row["environment"] for row in rows))[:MOST_CURVES]:
+    for environment in list(dict.fromkeys(row["environment"] for row in rows))[:MAX_CURVES]:
         own = [row for row in rows if row["environment"] == environment]
         yield _tag("h2", f"Environment {environment}") * (len(own) < len(rows))
         names = [f"#{row['configuration']:03d} {label(row['values'], digits=3)}" for row in own]
         if own[0]["rank"]:
             yield _best_policies(f"The best policies of {names[0]}", [path / trial for trial in own[0]["trials"]])
-        runs = [[read_metrics(path / trial) for trial in row["trials"]] for row in own[:MOST_CURVES]]
-        yield _tag("p", f"The curves show the first {MOST_CURVES} of {len(own)}.") * (len(own) > MOST_CURVES)
+        runs = [[read_metrics(path / trial) for trial in row["trials"]] for row in own[:MAX_CURVES]]
+        yield _tag("p", f"The curves show the first {MAX_CURVES} of {len(own)}.") * (len(own) > MAX_CURVES)
         yield from _curves(list(map(Series, names, runs)))
         yield from map(_picture, effects(own, summary["rank_by"]))
 

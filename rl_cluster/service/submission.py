@@ -38,7 +38,7 @@ def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path
     design = design_for(settings, overrides, folder)
     if "init_from" in design.tune.space:
         raise JobError("tune: submit sends one checkpoint, so init_from cannot be an axis; submit a sweep for each")
-    return design.whole, design
+    return design.as_job, design
 
 
 def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:

@@ -10,19 +10,20 @@ from rl_cluster.sweeps.design import Design
 
 
 def check_environments(design: Design) -> list[Any]:
-    """Tries out each environment and network in the design, and returns the environments' registrations.
+    """Checks each environment and network in the design, and returns the environments' specs.
 
-    One that crashes is left to fail as a trial, so that the others still run.
+    An environment that crashes is left to fail as a trial, so that the other trials still run.
     """
 
-    def shape(job: Job) -> str:
+    def structure(job: Job) -> str:
+        """Jobs that differ only in their method's float hyperparameters need only one check."""
         common = [item for item in job if item[0] != "method"]
         return repr(common + [item for item in job.method if not isinstance(item[1], float)])
 
     if design.tune.search == "optuna":
         import_extra("optuna", "search: optuna", "optuna")
     specs, crashes = [], []
-    for job in {shape(job): job for job in design.jobs}.values():
+    for job in {structure(job): job for job in design.jobs}.values():
         try:
             plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
             specs += [plan.task.spec, plan.for_evaluation().task.spec]

@@ -43,7 +43,7 @@ def defaults_of(settings: Settings, table: Settings) -> Settings:
 
 def _todays_table() -> Settings:
     bare = make_job({"env": "any"})
-    # The default of `workers` follows the machine, so the sweep's job.yaml holds it.
+    # The default of `workers` depends on the machine, so the sweep's job.yaml stores it instead.
     left_out = (*bare.method.job_keys(), "env", "algorithm", "workers", "workdir")
     common = {key: value for key, value in bare.settings().items() if key not in left_out}
     steps = common["stop"].pop("steps")
@@ -54,7 +54,7 @@ def _todays_table() -> Settings:
 
     table = {"algorithm": bare.algorithm, "stop": {"steps": steps}, "tune": TUNE_DEFAULTS, "job": common}
     methods = {name: method(name) for name in METHODS} | {"reinforce with critic": method("reinforce", "critic")}
-    return json.loads(json.dumps(table | {"methods": methods}))  # As sweep.json will give it back.
+    return json.loads(json.dumps(table | {"methods": methods}))  # So that it equals a table read from sweep.json.
 
 
 class Defaults:
@@ -67,7 +67,7 @@ class Defaults:
         return defaults_of(settings, self.table)
 
     def applied(self, settings: Settings) -> Settings:
-        """`settings`, with every default written out that this release would choose otherwise."""
+        """`settings`, plus each of the sweep's defaults that differs from this release's."""
         given = {key: value for key, value in settings.items() if value is not None}
         given.setdefault("algorithm", self.table["algorithm"])
         if isinstance(stop := given.get("stop", {}), dict) and not any(map(_is_limit, stop.values())):

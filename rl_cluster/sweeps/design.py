@@ -1,4 +1,4 @@
-"""A job's `tune` section, checked: which jobs it stands for. docs/tuning.md explains each key."""
+"""Validates a job's `tune` section and expands its search space into jobs. docs/tuning.md explains each key."""
 
 import json
 import math
@@ -16,8 +16,8 @@ from rl_cluster.sweeps.defaults import Defaults, filled
 from rl_cluster.sweeps.identity import ENVIRONMENT, environment_of, evaluation_environment_of, point_identity
 
 MAX_TRIALS = 10_000
-MAX_ROUNDS = 1000
-REDUCTION = 3  # ASHA keeps a third, for three times the steps.
+MAX_MILESTONES = 1000
+REDUCTION_FACTOR = 3  # ASHA promotes the best third, to three times the steps.
 Values = dict[str, Any]
 Choices = Annotated[list[Any], Field(min_length=1)]
 
@@ -40,16 +40,16 @@ class Range(Section):
     def bounds(self) -> tuple[Any, Any]:
         return self.uniform or self.loguniform or self.randint or (0, len(self.choice or ()))
 
-    def at(self, place: float) -> Any:
-        """The value at `place`, from 0 to 1. As in Ray Tune, randint leaves out its high end."""
+    def at(self, quantile: float) -> Any:
+        """The inverse CDF, for a `quantile` from 0 to 1. As in Ray Tune, randint leaves out its high end."""
         low, high = self.bounds
-        value = low * (high / low) ** place if self.loguniform else low + (high - low) * place
+        value = low * (high / low) ** quantile if self.loguniform else low + (high - low) * quantile
         if self.uniform or self.loguniform:
             return min(max(float(f"{value:.6g}"), low), high)
-        whole = min(math.floor(value), high - 1)
-        return self.choice[whole] if self.choice else whole
+        integer = min(math.floor(value), high - 1)
+        return self.choice[integer] if self.choice else integer
 
-    def place_of(self, value: Any) -> float:
+    def quantile_of(self, value: Any) -> float:
         low, high = self.bounds
         if self.choice:
             value = self.choice.index(value) if value in self.choice else 0
@@ -59,7 +59,7 @@ class Range(Section):
 
 
 class Tune(Section):
-    """Its defaults are the sweep's own, which begin as `TUNE_DEFAULTS`."""
+    """The `tune` section. Missing keys are filled from the sweep's stored defaults, at first `TUNE_DEFAULTS`."""
 
     space: dict[str, Choices | Range] = Field(default_factory=dict)
     seeds: Annotated[Count, Field(le=1000)]
@@ -80,8 +80,8 @@ class Point(NamedTuple):
 
     values: Values
     identity: str  # The same for any two spellings of the same job and ranges.
-    environment: str | None  # Where it is scored; None if that depends on the values that are drawn.
-    jobs: list[Job]  # At the ends of the ranges.
+    environment: str | None  # The digest of its evaluation environment; None if sampled values decide that.
+    jobs: list[Job]  # Its jobs at the ends of the ranges, for validation.
 
 
 def text(value: Any, digits: int | None = None) -> str:
@@ -122,18 +122,18 @@ class Design:
         self.points = list({point.identity: point for point in points}.values())
         self.jobs = [job for point in self.points for job in point.jobs]
         ends = {key: axis.at(0) for key, axis in self.ranges.items()}
-        # The sweep as one job, for what goes to a cluster or to storage.
-        self.whole = make_job(self.defaults.applied(with_overrides(settings, self.points[0].values | ends)))
+        # One job that stands for the sweep where code is sent to a cluster or a folder to storage.
+        self.as_job = make_job(self.defaults.applied(with_overrides(settings, self.points[0].values | ends)))
         self.seeds = range(self.jobs[0].seed, self.jobs[0].seed + tune.seeds)
         self.budget = self.jobs[0].stop.steps or 0
         self.check_steps = tune.check_steps or math.ceil(self.budget / (10 if tune.scheduler == "pbt" else 9))
         self._check_jobs()
         pairs = {(self.environment_of(job), environment_of(plain(job))) for job in self.jobs}
-        self.rivals_train_alike = len(pairs) == len(dict(pairs))
+        self.same_training_env = len(pairs) == len(dict(pairs))
 
     @property
     def _adaptive(self) -> str:
-        """What draws new values by comparing the scores of earlier ones, if anything does."""
+        """The setting that makes new samples depend on earlier scores, or "" if there is none."""
         tune = self.tune
         return "search: optuna" if tune.search == "optuna" else "scheduler: pbt" if tune.scheduler == "pbt" else ""
 
@@ -193,8 +193,8 @@ class Design:
                 f"scheduler: pbt cannot move the state of {job.algorithm_name} between trials": (
                     pbt and job.method.external
                 ),
-                f"check_steps must be below stop.steps, and at least 1/{MAX_ROUNDS} of it": (
-                    tune.check_steps and not tune.check_steps < self.budget <= MAX_ROUNDS * tune.check_steps
+                f"check_steps must be below stop.steps, and at least 1/{MAX_MILESTONES} of it": (
+                    tune.check_steps and not tune.check_steps < self.budget <= MAX_MILESTONES * tune.check_steps
                 ),
             }
             for key in self.ranges:
@@ -205,7 +205,7 @@ class Design:
     def _point(self, values: Values) -> Point:
         corners = [
             dict(zip(self.ranges, row, strict=True))
-            for end in ((0, 1, 1 / math.pi) if self.ranges else (0,))  # Between whole ends there are fractions.
+            for end in ((0, 1, 1 / math.pi) if self.ranges else (0,))  # 1/π tests a fraction between integer ends.
             for row in product(*(axis.choice or [axis.at(end)] for axis in self.ranges.values()))
         ]
         jobs = [self.job(values | corner) for corner in corners]
@@ -216,7 +216,7 @@ class Design:
         )
 
     def environment_of(self, job: Job) -> str:
-        """Jobs are ranked together if this is the same. A target is met in training, so there that counts too."""
+        """What jobs must share to be ranked together: the evaluation environment, and for a target the training one."""
         return evaluation_environment_of(job) + ("" if self.tune.rank_by == "return" else environment_of(plain(job)))
 
     def job(self, values: Values, seed: int | None = None) -> Job:
@@ -229,12 +229,12 @@ class Design:
 
     @property
     def milestones(self) -> list[int | None]:
-        """The step counts at which trials are compared. None is the job's own stop."""
+        """The step count of each rung, where trials are compared. None, the last, is the job's own stop."""
         steps: Any = []
         if self.tune.scheduler == "pbt":
             steps = range(self.check_steps, self.budget, self.check_steps)
         elif self.tune.scheduler == "asha":
-            steps = [rung for k in range(32) if (rung := self.check_steps * REDUCTION**k) < self.budget]
+            steps = [rung for k in range(32) if (rung := self.check_steps * REDUCTION_FACTOR**k) < self.budget]
         return [*steps, None]
 
 

@@ -9,7 +9,7 @@ from rl_cluster.sweeps.defaults import Defaults, Settings, defaults_of, differen
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 from rl_cluster.variables import as_first_written
 
-# These leave what a trial has learned so far as it is, so they can change when a sweep goes on.
+# These keys do not affect what a trial has learned so far, so they may change when a sweep is resumed.
 ADJUSTABLE = {"tune", "stop", "evaluation", "workdir", "storage", "pip", "checkpoint_seconds", "step_timeout"}
 ADJUSTABLE |= {"cpus_per_worker", "gpus_per_worker", "keep_every_steps", "env_vars", "include", "readers"}
 # Returns compare only between jobs that agree on these.
@@ -46,20 +46,20 @@ def point_identity(job: Job, values: Settings, ranges: Settings, defaults: Defau
     ]
     apart = (*ADJUSTABLE, "init_from")
     kept = {key: value for key, value in settings.items() if key not in apart}
-    if job.method.scheduled_keys:  # Its settings follow from its budget.
+    if job.method.scheduled_keys:  # A scheduled learning rate depends on the step budget.
         kept["stop"] = settings["stop"]
     swept = {key: value for key, value in values.items() if key.partition(".")[0] in apart}
     return _digest([with_overrides(kept, ranges), swept])
 
 
 def goal_of(settings: Settings, defaults: Settings) -> str:
-    """How far a trial trains and how it is scored. A digest, since the test environment's keys may hold secrets."""
+    """A digest of how far a trial trains and how it is scored. In full, these keys could reveal a secret."""
     return _digest([differences({key: settings[key] for key in ("stop", "evaluation")}, defaults)])
 
 
 def environment_of(settings: Settings) -> str:
     scored_per_step = settings.get("objective", "start-value") != "start-value"
-    # The other back ends only step the same environment faster.
+    # Only on Atari does the back end change the task; elsewhere it steps the same environment faster.
     preprocessing = settings.get("backend") if str(settings["env"]).startswith("ALE/") else None
     return _digest([[settings.get(key) for key in ENVIRONMENT[:-1]], preprocessing, scored_per_step])
 

@@ -1,4 +1,4 @@
-"""Configurations in order, by all their seeds, and the files that say so."""
+"""Ranks configurations over all their seeds, and writes ranking.csv and best.yaml."""
 
 import csv
 import io
@@ -26,7 +26,7 @@ COLUMNS = ("score", "low", "high", "seeds", "mean_steps", "mean_seconds", "statu
 Row = dict[str, Any]
 
 
-def _merits(design: Design, outcomes: list[Outcome]) -> list[float]:
+def _rank_metrics(design: Design, outcomes: list[Outcome]) -> list[float]:
     """For each seed, the number that it is ranked by. Higher is better."""
     if (key := design.tune.rank_by) == "return":
         return _numbers(outcomes, "score")
@@ -41,50 +41,50 @@ def _numbers(outcomes: list[Outcome], key: str) -> list[float]:
 
 
 def outcomes_at(sweep: Sweep, configuration: Configuration, milestone: int | None) -> list[Outcome] | None:
-    """None until every seed has got there, or failed."""
-    found = [outcome for leg in sweep.legs(configuration, milestone) if (outcome := sweep.outcome(leg))]
+    """One outcome for each seed, or None until every seed has reached the milestone or failed."""
+    found = [outcome for item in sweep.rung_trials(configuration, milestone) if (outcome := sweep.outcome(item))]
     return found if len(found) == len(sweep.design.seeds) else None
 
 
-def standing(design: Design, outcomes: list[Outcome]) -> tuple[float, ...]:
-    """Sorts worst first. Many policies reach a task's ceiling, so the return in training breaks ties."""
-    if any(outcome.get("score") is None for outcome in outcomes):  # A trimmed mean would hide that seed.
+def sort_key(design: Design, outcomes: list[Outcome]) -> tuple[float, ...]:
+    """Higher is better. Many policies reach a task's maximum return, so the return in training breaks ties."""
+    if any(outcome.get("score") is None for outcome in outcomes):  # The interquartile mean would hide that seed.
         return (-math.inf,)
-    merits, others = _merits(design, outcomes), [_numbers(outcomes, "score")]
-    if design.rivals_train_alike:  # Otherwise the most generous shaping would win every tie.
-        others.append(_numbers(outcomes, "return_mean"))
-    first, *rest = (float(interquartile_mean(values)) for values in (merits, *others))
-    return first, sum(map(math.isfinite, merits)), *rest
+    metrics, tie_breakers = _rank_metrics(design, outcomes), [_numbers(outcomes, "score")]
+    if design.same_training_env:  # Otherwise the largest reward shaping would win every tie.
+        tie_breakers.append(_numbers(outcomes, "return_mean"))
+    first, *rest = (float(interquartile_mean(values)) for values in (metrics, *tie_breakers))
+    return first, sum(map(math.isfinite, metrics)), *rest
 
 
-def _remark(row: Row, remark: str) -> None:
-    row["status"] = "; ".join(filter(None, (row["status"], remark)))
+def _add_note(row: Row, note: str) -> None:
+    row["status"] = "; ".join(filter(None, (row["status"], note)))
 
 
 def _row(sweep: Sweep, configuration: Configuration) -> tuple[tuple[float, ...], list[float], Row]:
-    """The sort key, the merits and the row, from the furthest milestone that every seed has reached."""
+    """The sort key, each seed's metric and the row, from the furthest milestone that every seed has reached."""
     design = sweep.design
     reached = ((item, outcomes_at(sweep, configuration, item)) for item in reversed(design.milestones))
     milestone, outcomes = next(((item, found) for item, found in reached if found), (0, []))
-    legs, merits = sweep.legs(configuration, milestone), _merits(design, outcomes)
-    row = dict.fromkeys(("rank", *COLUMNS)) | {"values": shown(sweep.values(configuration)), "seeds": len(legs)}
-    row |= {"configuration": configuration.number, "trials": [leg.trial for leg in legs], "status": "unfinished"}
+    trials, metrics = sweep.trials(configuration), _rank_metrics(design, outcomes)
+    row = dict.fromkeys(("rank", *COLUMNS)) | {"values": shown(sweep.values(configuration)), "seeds": len(trials)}
+    row |= {"configuration": configuration.number, "trials": trials, "status": "unfinished"}
     if failed := [outcome["error"] for outcome in outcomes if "error" in outcome]:
-        row["status"] = f"{len(failed)} of {len(legs)} seeds failed: {failed[0].splitlines()[-1]:.200}"
+        row["status"] = f"{len(failed)} of {len(trials)} seeds failed: {failed[0].splitlines()[-1]:.200}"
     elif any(outcome["score"] is None for outcome in outcomes):
         row["status"] = NO_SCORE
     elif outcomes:
-        ends = [float(interquartile_mean(merits)), *bootstrap_interval(merits)]
+        ends = [float(interquartile_mean(metrics)), *bootstrap_interval(metrics)]
         if design.tune.rank_by != "return":
             ends = [-ends[0], max(0, -ends[2]) if math.isfinite(ends[2]) else math.inf, -ends[1]]
         row |= {key: value for key, value in zip(COLUMNS, ends, strict=False) if math.isfinite(value)}
         row |= {f"mean_{key}": fmean(outcome[key] for outcome in outcomes) for key in ("steps", "seconds")}
-        missed = f"{merits.count(-math.inf)} of {len(legs)} seeds missed the target" * (-math.inf in merits)
+        missed = f"{metrics.count(-math.inf)} of {len(trials)} seeds missed the target" * (-math.inf in metrics)
         row["status"] = f"scored at {milestone:,} steps" if milestone else missed
         if earlier := sum(map(is_from_first_release, outcomes)):
-            _remark(row, f"{earlier} of {len(legs)} seeds " * (earlier < len(legs)) + LATEST_WEIGHTS)
-        return (milestone or math.inf, *standing(design, outcomes)), merits, row
-    return (0,), merits, row
+            _add_note(row, f"{earlier} of {len(trials)} seeds " * (earlier < len(trials)) + LATEST_WEIGHTS)
+        return (milestone or math.inf, *sort_key(design, outcomes)), metrics, row
+    return (0,), metrics, row
 
 
 def rank(sweep: Sweep) -> list[Row]:
@@ -92,11 +92,11 @@ def rank(sweep: Sweep) -> list[Row]:
     rows = []
     for environment, configurations in enumerate(sweep.by_environment(), 1):
         entries = sorted((_row(sweep, item) for item in configurations), key=lambda entry: entry[0], reverse=True)
-        for place, (key, merits, row) in enumerate(entries, 1):
+        for place, (key, metrics, row) in enumerate(entries, 1):
             row["environment"] = environment
             if key[0] == math.inf:
-                row["rank"], row["tied"] = place, place > 1 and not clearly_above(entries[0][1], merits)
-                _remark(row, TIED * row["tied"])
+                row["rank"], row["tied"] = place, place > 1 and not clearly_above(entries[0][1], metrics)
+                _add_note(row, TIED * row["tied"])
             rows.append(row)
     return sorted(rows, key=lambda row: row["rank"] is None)
 
@@ -127,12 +127,12 @@ def verdicts(rows: list[Row], scheduler: str = "none") -> list[str]:
 
 
 def table(rows: list[Row], rank_by: str) -> list[list[str]]:
-    """The heading and the rows, as people read them."""
+    """The ranking as cells of text, headings first."""
     keys = list(rows[0]["values"]) if rows else []
     lines = [["rank", "#", *keys, "return" if rank_by == "return" else f"{rank_by} to target", "95% interval", ""]]
-    spelt = "{:,.0f}".format if rank_by == "steps" else number
+    formatted = "{:,.0f}".format if rank_by == "steps" else number
     for row in rows:
-        score, low, high = ("?" if row[key] is None else spelt(row[key]) for key in COLUMNS[:3])
+        score, low, high = ("?" if row[key] is None else formatted(row[key]) for key in COLUMNS[:3])
         numbers = ["", ""] if row["score"] is None else [score, f"{low} to {high}"]
         values = [text(value, digits=3) for value in row["values"].values()]
         lines.append([str(row["rank"] or "-"), f"{row['configuration']:03d}", *values, *numbers, row["status"]])
@@ -140,7 +140,7 @@ def table(rows: list[Row], rank_by: str) -> list[list[str]]:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes text that starts like a formula, which a spreadsheet would run."""
     if isinstance(value, str):
         return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
     return text(value) if isinstance(value, list | dict | bool) else value
@@ -157,7 +157,7 @@ def write_ranking(sweep: Sweep, rows: list[Row]) -> None:
         for position, row in enumerate(row for row in rows if row["rank"] == 1)
     }
     for name, row in best.items():
-        # The row's own values hide their secrets.
+        # The row's values have their secrets masked, so the job is made from the configuration.
         winner = next(item for item in sweep.configurations if item.number == row["configuration"])
         sweep.write_job(sweep.path / name, plain(sweep.job(winner)))
     for stale in [*sweep.path.glob(BEST), *sweep.path.glob("best-[0-9]*.yaml")]:

@@ -32,8 +32,8 @@ class Configuration:
     reviewed: int = 0  # The last milestone at which its population was compared.
 
 
-class Leg(NamedTuple):
-    """One seed of one configuration, trained as far as `milestone` and then scored."""
+class RungTrial(NamedTuple):
+    """A trial (one seed of one configuration) trained up to one rung's milestone, and then scored."""
 
     configuration: Configuration
     seed: int
@@ -61,11 +61,10 @@ def read_index(path: Path) -> tuple[list[Configuration], Defaults]:
     index = read_json(path / INDEX)
     if (found := index.get("format")) != FORMAT:
         raise JobError(f"{path} has sweep format {found}, and this rl_cluster reads format {FORMAT}; upgrade it")
-    if "defaults" not in index:  # Release 0.1.0 wrote it, and to that `${NAME}` was text.
+    if "defaults" not in index:  # Release 0.1.0 wrote this index, and had no variables: `${NAME}` was text.
         index = escaped(index)
-    return [Configuration(**entry) for entry in index["configurations"]], Defaults(
-        index.get("defaults", FIRST_DEFAULTS)
-    )
+    configurations = [Configuration(**entry) for entry in index["configurations"]]
+    return configurations, Defaults(index.get("defaults", FIRST_DEFAULTS))
 
 
 def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -> Design:
@@ -80,12 +79,12 @@ def design_for(settings: dict[str, Any], overrides: Values, path: Path | None) -
         return design
     reviewed = any(configuration.reviewed for configuration in configurations)
     stored = read_settings(path / JOB)
-    # Defaults that follow the machine or the budget stay as the sweep began.
+    # Defaults that depend on the machine or the budget keep the values that the sweep began with.
     pinned = {"workers": stored.get("workers")} if settings.get("workers") is None else {}
     if design.tune.scheduler == checked_tune(stored["tune"], defaults).scheduler and not design.tune.check_steps:
         pinned["tune.check_steps"] = stored["tune"].get("check_steps")
     design = Design(with_overrides(settings, pinned), defaults)
-    # Writing a default out changes nothing.
+    # Defaults are left out of the comparison, so that spelling one out does not count as a change.
     before, after = (differences(each, defaults.of(each)) for each in (stored, plain(design.settings)))
     for key in (before.keys() | after.keys()) - {*ADJUSTABLE, *design.tune.space}:
         if before.get(key) not in (after.get(key), PYTHON_OBJECT):
@@ -115,7 +114,7 @@ def refuse_changed_variables(design: Design, path: Path, only: list[str] | None 
 
 
 def _unfair_change(stored: dict[str, Any], design: Design, reviewed: bool) -> str | None:
-    """A scheduler's earlier comparisons stand, so later ones must be made in the same way."""
+    """Names a change after which a scheduler's new comparisons would not match its earlier ones."""
     was, now = checked_tune(stored["tune"], design.defaults), design.tune
     if was.scheduler != now.scheduler and (was.scheduler, now.scheduler) != ("asha", "none"):
         return f"tune.scheduler cannot change from {was.scheduler} to {now.scheduler}"
@@ -162,7 +161,7 @@ class Sweep:
         self._points = {point.identity: point for point in design.points}
         self._jobs: dict[Configuration, Job] = {}
         self._outcomes: dict[str, dict[str, Outcome]] = {}
-        # Those of values that have left the space stay in the index, in case they come back.
+        # Configurations whose values have left the search space stay in the index, in case they come back.
         self.members: dict[str, list[Configuration]] = {identity: [] for identity in self._points}
         for configuration in self._index:
             if len(self.members.get(configuration.point, range(design.samples))) < design.samples:
@@ -171,7 +170,7 @@ class Sweep:
             self._load(configuration)
 
     def _load(self, configuration: Configuration) -> None:
-        """Failures are forgotten, and so tried again; so is a final score from another budget or evaluation."""
+        """Reads stored outcomes. Failures, and final scores from another budget or evaluation, are dropped to rerun."""
         settings = plain(self.job(configuration))
         defaults = self.design.defaults.of(settings)
         goal = goal_of(settings, defaults)
@@ -181,9 +180,9 @@ class Sweep:
                 return goal_of(outcome["goal"], defaults) == goal
             return outcome["goal"] == goal and outcome["score"] is not None  # Its evaluation may have failed.
 
-        for leg in self.legs(configuration, None):
-            file = self.path / leg.trial / SCORES
-            self._outcomes[leg.trial] = {
+        for trial in self.trials(configuration):
+            file = self.path / trial / SCORES
+            self._outcomes[trial] = {
                 key: item
                 for key, item in (read_json(file) if file.exists() else {}).items()
                 if "error" not in item and (key != "final" or still_final(item))
@@ -218,32 +217,35 @@ class Sweep:
             self._jobs[configuration] = self.design.job(self.values(configuration))
         return self._jobs[configuration]
 
-    def legs(self, configuration: Configuration, milestone: int | None) -> list[Leg]:
-        return [Leg(configuration, seed, milestone) for seed in self.design.seeds]
+    def rung_trials(self, configuration: Configuration, milestone: int | None) -> list[RungTrial]:
+        return [RungTrial(configuration, seed, milestone) for seed in self.design.seeds]
 
-    def outcome(self, leg: Leg) -> Outcome | None:
-        return self._outcomes.get(leg.trial, {}).get(str(leg.milestone or "final"))
+    def trials(self, configuration: Configuration) -> list[str]:
+        """The name of each seed's run folder."""
+        return [rung_trial.trial for rung_trial in self.rung_trials(configuration, None)]
+
+    def outcome(self, rung_trial: RungTrial) -> Outcome | None:
+        return self._outcomes.get(rung_trial.trial, {}).get(str(rung_trial.milestone or "final"))
 
     def latest_outcomes(self) -> list[Outcome]:
-        """One for each trial that has any."""
+        """The newest outcome of each trial that has one."""
         return [list(outcomes.values())[-1] for outcomes in self._outcomes.values() if outcomes]
 
-    def record(self, leg: Leg, outcome: Outcome) -> None:
-        outcomes = self._outcomes.setdefault(leg.trial, {})
-        settings = plain(self.job(leg.configuration))
+    def record(self, rung_trial: RungTrial, outcome: Outcome) -> None:
+        outcomes = self._outcomes.setdefault(rung_trial.trial, {})
+        settings = plain(self.job(rung_trial.configuration))
         if "error" in outcome:
             outcome = outcome | {"error": redacted(outcome["error"])}
-        outcomes[str(leg.milestone or "final")] = outcome | {
-            "goal": goal_of(settings, self.design.defaults.of(settings))
-        }
-        (self.path / leg.trial).mkdir(exist_ok=True)
-        write_atomically(self.path / leg.trial / SCORES, as_json(outcomes, indent=2))
+        goal = goal_of(settings, self.design.defaults.of(settings))
+        outcomes[str(rung_trial.milestone or "final")] = outcome | {"goal": goal}
+        (self.path / rung_trial.trial).mkdir(exist_ok=True)
+        write_atomically(self.path / rung_trial.trial / SCORES, as_json(outcomes, indent=2))
 
     def save_index(self) -> None:
         index = {"format": FORMAT, "configurations": list(map(vars, self._index))}
         index |= {"variable_digests": self._digests} if self._digests else {}
         content = as_json(index | {"defaults": self.design.defaults.table})
-        write_atomically(self.path / INDEX, content, mode_of_copy(self.design.settings))  # It holds the drawn values.
+        write_atomically(self.path / INDEX, content, mode_of_copy(self.design.settings))  # A drawn value may be secret.
 
     def save_job(self) -> None:
         design, job = self.design, self.design.jobs[0]
@@ -258,7 +260,7 @@ class Sweep:
         write_settings(file, movable(settings, file, self.path))
 
     def make_trials_movable(self) -> None:
-        """A trial does not know that its code may lie in the sweep's folder."""
+        """Makes the trials' paths into the sweep's folder relative. A trial does so only for its own folder."""
         for file in self.path.glob(f"*-seed*/{JOB}"):
-            if self.path.resolve().name in file.read_text():  # Parsing them all would be slow.
+            if self.path.resolve().name in file.read_text():  # Parsing every job file would be slow.
                 self.write_job(file, read_settings(file))

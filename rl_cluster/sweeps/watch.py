@@ -15,15 +15,15 @@ from rl_cluster.runs.run_folder import write_summary
 from rl_cluster.secrecy import redacted
 from rl_cluster.sweeps.design import label
 from rl_cluster.sweeps.ranking import NO_SCORE, Row, rank, table, verdicts, write_ranking
-from rl_cluster.sweeps.sweep_folder import Leg, Outcome, Sweep
+from rl_cluster.sweeps.sweep_folder import Outcome, RungTrial, Sweep
 
 RANKING_SECONDS = 2.0
-SHOWN = 10
+MAX_LIVE_ROWS = 10
 
 
-def ranking_table(rows: list[Row], rank_by: str, most: int) -> Table:
-    heading, *lines = table(rows[:most], rank_by)
-    shown = Table(box=None, pad_edge=False, caption=f"and {len(rows) - most} more" * (len(rows) > most) or None)
+def ranking_table(rows: list[Row], rank_by: str, max_rows: int) -> Table:
+    heading, *lines = table(rows[:max_rows], rank_by)
+    shown = Table(box=None, pad_edge=False, caption=f"and {len(rows) - max_rows} more" * (len(rows) > max_rows) or None)
     for name in heading:
         shown.add_column(name, overflow="fold")
     for line in lines:
@@ -32,7 +32,7 @@ def ranking_table(rows: list[Row], rank_by: str, most: int) -> Table:
 
 
 def console(stderr: bool) -> Console:
-    """Users' values are shown as they are, and lines are not broken for a file."""
+    """A console that reads no markup in users' values, and wraps no lines when it writes to a file."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
@@ -52,24 +52,24 @@ class Watcher:
         if self.progress:
             self._print(redacted(text))
 
-    def heard(self, leg: Leg, result: dict[str, Any]) -> None:
+    def heard(self, rung_trial: RungTrial, result: dict[str, Any]) -> None:
         if result.get("notices"):
-            self.say(f"{leg.trial}: {result['notices']}")
+            self.say(f"{rung_trial.trial}: {result['notices']}")
         score = "" if result.get("return_mean") is None else f", return {number(result['return_mean'])}"
-        self.running[leg.trial] = f"{self._name(leg)}: {result.get('steps', 0):,} steps{score}"
+        self.running[rung_trial.trial] = f"{self._name(rung_trial)}: {result.get('steps', 0):,} steps{score}"
 
-    def _name(self, leg: Leg) -> str:
-        return f"{leg.trial} {label(self.sweep.values(leg.configuration))}".strip()
+    def _name(self, rung_trial: RungTrial) -> str:
+        return f"{rung_trial.trial} {label(self.sweep.values(rung_trial.configuration))}".strip()
 
-    def ended(self, leg: Leg, outcome: Outcome) -> None:
-        self.running.pop(leg.trial, None)
+    def ended(self, rung_trial: RungTrial, outcome: Outcome) -> None:
+        self.running.pop(rung_trial.trial, None)
         self._stale = True
         if error := outcome.get("error"):  # A traceback is shown once, not once a seed.
-            self.say(f"{self._name(leg)} failed: {error.splitlines()[-1] if error in self._errors else error}")
+            self.say(f"{self._name(rung_trial)} failed: {error.splitlines()[-1] if error in self._errors else error}")
             self._errors.add(error)
         elif not self._live:
             score = NO_SCORE if outcome["score"] is None else f"evaluation {number(outcome['score'])}"
-            self.say(f"{self._name(leg)}: {outcome['steps']:,} steps, {score}")
+            self.say(f"{self._name(rung_trial)}: {outcome['steps']:,} steps, {score}")
 
     def refresh(self) -> None:
         if self._stale and monotonic() - self._published_at > RANKING_SECONDS:
@@ -96,10 +96,9 @@ class Watcher:
 
     def _panel(self) -> Group:
         heading = "{trials_scored} of {trials} trials scored, {trials_failed} failed, {steps:,} steps\n"
-        running = list(self.running.values())[:SHOWN]
-        return Group(
-            heading.format(**self.summary), ranking_table(self.rows, self.summary["rank_by"], SHOWN), "", *running
-        )
+        running = list(self.running.values())[:MAX_LIVE_ROWS]
+        ranking = ranking_table(self.rows, self.summary["rank_by"], MAX_LIVE_ROWS)
+        return Group(heading.format(**self.summary), ranking, "", *running)
 
     def close(self) -> None:
         if self._live:

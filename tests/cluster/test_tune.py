@@ -198,9 +198,9 @@ def test_a_sweep_outlives_a_node_and_its_results_reach_the_head(project, monkeyp
     heard, workers, hosts = Watcher.heard, [], set()
     with cluster_of(0, 1, 1) as cluster:
 
-        def meddle(self, leg, result):
+        def meddle(self, rung_trial, result):
             """Takes a node away while both workers train, and brings one back once training has gone on without."""
-            heard(self, leg, result)
+            heard(self, rung_trial, result)
             drivers = [
                 actor for actor in ray._private.state.actors().values() if "Trainable" in actor["ActorClassName"]
             ]

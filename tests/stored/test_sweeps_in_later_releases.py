@@ -128,7 +128,7 @@ def test_only_the_missing_work_is_due_and_it_has_the_first_defaults(tmp_path, mo
     else:
         more, wanted = {"tune.seeds": seeds + 1}, {f"{number:03d}-seed{seeds + 1}" for number in before}
     grown = reopen_sweep(tmp_path, file, more)
-    assert {leg.trial for leg in due(grown)} == wanted
+    assert {rung_trial.trial for rung_trial in due(grown)} == wanted
     kept = ("algorithm", "learning_rate", "network", "evaluation")
     assert holds(list(jobs(grown).values())[-1], {key: list(before.values())[-1][key] for key in kept})
 
@@ -188,4 +188,4 @@ def test_a_job_whose_text_now_reads_as_a_variable_is_told_of_the_escape(tmp_path
     job.write_text(job.read_text() + "env_kwargs: {tag: '${HOME}/x'}\n")
     with pytest.raises(rl_cluster.JobError, match=r"write \$\$\{HOME\}"):
         reopen_sweep(tmp_path, overrides={"env_kwargs.tag": "${HOME}/x"})
-    assert not reopen_sweep(tmp_path, overrides={"env_kwargs.tag": "$${HOME}/x"}).design.whole.variables()
+    assert not reopen_sweep(tmp_path, overrides={"env_kwargs.tag": "$${HOME}/x"}).design.as_job.variables()

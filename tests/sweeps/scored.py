@@ -26,12 +26,12 @@ def _opened(path, settings, overrides):
 
 
 def play(sweep, score, most=10_000):
-    """`score` maps values and a seed to a number, or to keys of the outcome. Returns the legs that ran."""
-    legs = []
-    while len(legs) < most and (leg := next(due(sweep), None)):
-        result = score(sweep.values(leg.configuration), leg.seed)
+    """`score` maps values and a seed to a number, or to keys of the outcome. Returns the rung trials that ran."""
+    rung_trials = []
+    while len(rung_trials) < most and (rung_trial := next(due(sweep), None)):
+        result = score(sweep.values(rung_trial.configuration), rung_trial.seed)
         result = result if isinstance(result, dict) else {"score": result}
-        usual = {"steps": leg.milestone or 9000, "seconds": 1.0, "return_mean": 0.0, "stop_reason": "steps"}
-        sweep.record(leg, result if "error" in result else usual | result)
-        legs.append(leg)
-    return legs
+        usual = {"steps": rung_trial.milestone or 9000, "seconds": 1.0, "return_mean": 0.0, "stop_reason": "steps"}
+        sweep.record(rung_trial, result if "error" in result else usual | result)
+        rung_trials.append(rung_trial)
+    return rung_trials

@@ -90,7 +90,7 @@ def test_a_range_keeps_within_its_ends_and_finds_its_values_again(kind, low, wid
     axis = Range.model_validate({kind: [low, low + width]})
     value = axis.at(place)
     assert low <= value <= low + width - (kind == "randint")
-    assert axis.at(axis.place_of(value)) == value
+    assert axis.at(axis.quantile_of(value)) == value
 
 
 @pytest.mark.parametrize("name", ["grid", "asha", "population", "methods"])

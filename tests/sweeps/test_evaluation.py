@@ -60,14 +60,14 @@ def test_optuna_cannot_search_for_the_easiest_test(tmp_path):
 def test_another_evaluation_asks_once_for_new_scores_of_the_same_trials(tmp_path, evaluation):
     first = play(open_sweep(tmp_path, {}), lambda values, seed: 1)
     second = play(open_sweep(tmp_path, {}, evaluation=evaluation), lambda values, seed: 2)
-    assert [leg.trial for leg in second] == [leg.trial for leg in first]
+    assert [rung_trial.trial for rung_trial in second] == [rung_trial.trial for rung_trial in first]
     sweep = open_sweep(tmp_path, {}, evaluation=evaluation)
     assert not list(due(sweep)) and rank(sweep)[0]["score"] == 2
 
 
 def test_a_failed_evaluation_is_tried_again_on_resume(tmp_path):
     assert len(play(open_sweep(tmp_path, {}), lambda values, seed: None if seed == 2 else 1)) == 3
-    assert [leg.seed for leg in due(open_sweep(tmp_path, {}))] == [2]
+    assert [rung_trial.seed for rung_trial in due(open_sweep(tmp_path, {}))] == [2]
 
 
 @pytest.mark.parametrize(("env", "message"), [("CartPoel-v1", "CartPoel"), ("Acrobot-v1", "observation_space")])

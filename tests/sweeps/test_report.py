@@ -112,8 +112,8 @@ def test_a_sweep_shows_no_secret_and_its_best_job_still_has_it(tmp_path, capsys)
     sweep = open_sweep(tmp_path, {"space": space, "seeds": 1})
     watcher = Watcher(sweep, True, StopRequest().say)
     failure = {"error": "refused the key hush-first"}
-    for leg in play(sweep, lambda values, seed: 1 if values["gamma"] == 0.5 else failure):
-        watcher.ended(leg, failure)
+    for rung_trial in play(sweep, lambda values, seed: 1 if values["gamma"] == 0.5 else failure):
+        watcher.ended(rung_trial, failure)
     watcher.publish("failed", failure["error"])
     print_sweep(tmp_path, watcher.summary)
     page = rl_cluster.report(tmp_path).read_text()

@@ -37,12 +37,12 @@ def test_only_the_missing_work_is_due(tmp_path, tune, settings, missing):
 def test_a_falling_step_size_starts_afresh_under_a_new_budget(tmp_path):
     first = play(open_sweep(tmp_path, GRID, schedule="linear"), gamma)
     second = play(open_sweep(tmp_path, GRID, schedule="linear", stop={"steps": 20_000}), gamma)
-    assert len({leg.trial for leg in first + second}) == 8
+    assert len({rung_trial.trial for rung_trial in first + second}) == 8
 
 
 def test_failures_are_tried_again_on_resume_only(tmp_path):
     assert len(play(open_sweep(tmp_path, GRID), lambda values, seed: {"error": "boom"} if seed == 1 else 5)) == 4
-    assert [leg.seed for leg in due(open_sweep(tmp_path, GRID))] == [1, 1]
+    assert [rung_trial.seed for rung_trial in due(open_sweep(tmp_path, GRID))] == [1, 1]
 
 
 def test_changes_that_would_mix_unlike_trials_are_refused(tmp_path):
@@ -95,9 +95,9 @@ def test_more_samples_keep_the_earlier_draws(tmp_path_factory):
 
 def test_asha_keeps_a_third_with_all_their_seeds_across_an_interruption(tmp_path):
     tune = SEARCH | {"scheduler": "asha"}
-    legs = play(open_sweep(tmp_path, tune), gamma, most=61)
-    legs += play(sweep := open_sweep(tmp_path, tune), gamma)
-    assert Counter(leg.milestone for leg in legs) == {1000: 54, 3000: 18, None: 6}
+    rung_trials = play(open_sweep(tmp_path, tune), gamma, most=61)
+    rung_trials += play(sweep := open_sweep(tmp_path, tune), gamma)
+    assert Counter(rung_trial.milestone for rung_trial in rung_trials) == {1000: 54, 3000: 18, None: 6}
     rows = rank(sweep)
     assert [row["score"] for row in rows] == sorted((row["values"]["gamma"] for row in rows), reverse=True)
     assert [row["rank"] for row in rows[:4]] == [1, 2, 3, None] and rows[3]["status"] == "scored at 3,000 steps"
@@ -105,7 +105,7 @@ def test_asha_keeps_a_third_with_all_their_seeds_across_an_interruption(tmp_path
 
 def test_asha_promotes_without_waiting_for_stragglers(tmp_path):
     play(sweep := open_sweep(tmp_path, SEARCH | {"scheduler": "asha"}), gamma, most=53)
-    assert Counter(leg.milestone for leg in due(sweep)) == {1000: 1, 3000: 16}
+    assert Counter(rung_trial.milestone for rung_trial in due(sweep)) == {1000: 1, 3000: 16}
 
 
 def test_asha_takes_a_winner_to_the_end_in_each_environment(tmp_path):
@@ -122,7 +122,7 @@ def test_optuna_closes_in_on_the_best_across_an_interruption(tmp_path):
     def error(values):
         return abs(values["gamma"] - 0.8)
 
-    legs = play(open_sweep(tmp_path, tune), lambda values, seed: -error(values), most=21)
-    legs += play(sweep := open_sweep(tmp_path, tune), lambda values, seed: -error(values))
+    rung_trials = play(open_sweep(tmp_path, tune), lambda values, seed: -error(values), most=21)
+    rung_trials += play(sweep := open_sweep(tmp_path, tune), lambda values, seed: -error(values))
     errors = [error(item.drawn) for item in sweep.configurations]
-    assert len(legs) == 54 and median(errors[-10:]) < median(errors[:10]) / 2
+    assert len(rung_trials) == 54 and median(errors[-10:]) < median(errors[:10]) / 2
