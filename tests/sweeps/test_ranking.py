@@ -25,7 +25,7 @@ def test_one_lucky_run_does_not_win(tmp_path):
     rows = ranked(tmp_path, {0.1: [10, 11, 12, 9000], 0.2: [100, 101, 102, 103]})
     assert order(rows) == [(1, 0.2), (2, 0.1)]
     best = load_job(tmp_path / "best.yaml")
-    assert (best.gamma, best.tune) == (0.2, None)
+    assert (best.method.gamma, best.tune) == (0.2, None)
 
 
 def test_the_verdict_says_whether_the_leaders_differ(tmp_path_factory):
@@ -68,7 +68,7 @@ def test_environments_are_ranked_apart_and_their_text_stays_text(tmp_path):
     with (tmp_path / "ranking.csv").open() as file:
         rows = [(row["rank"], row["env_kwargs.map"], row["gamma"]) for row in csv.DictReader(file)]
     assert rows == [("1", "'=1+1", "0.1"), ("2", "'=1+1", "0.2"), ("1", "b", "0.2"), ("2", "b", "0.1")]
-    assert [load_job(tmp_path / name).gamma for name in ("best.yaml", "best-2.yaml")] == [0.1, 0.2]
+    assert [load_job(tmp_path / name).method.gamma for name in ("best.yaml", "best-2.yaml")] == [0.1, 0.2]
 
 
 @pytest.mark.parametrize(("reason", "said"), [("steps", "the target, so"), ("return", "with enough of its seeds")])
