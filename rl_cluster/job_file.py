@@ -1,4 +1,4 @@
-"""Jobs as text: YAML files and `key=value` words in, YAML out, and errors that name the key."""
+"""Jobs as text: YAML files and `key=value` arguments in, YAML out, and errors that name the key."""
 
 import os
 import stat
@@ -15,22 +15,22 @@ from rl_cluster.secrecy import literal_secrets, remember_literals, shown
 from rl_cluster.variables import escaped, substituted, value_of, variables_in
 from rl_cluster.yaml_text import MAX_DEPTH, advice, dump, parse
 
-# These limit what people give us. A job that has passed them is read back at whatever size we have written it.
+# Limits on a user's input. A job that we have stored has passed them already, and may have grown since.
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
 MAX_OVERRIDE_VALUES = 1_000_000
 MAX_CHARACTERS = 10_000_000
 MAX_INTEGER_BITS = 10_000  # Python does not print or read an integer that is much longer.
 MAX_STORED_DEPTH = 200
-HEADING = "# Written by rl_cluster.\n"
+HEADER = "# Written by rl_cluster.\n"
 PYTHON_OBJECT = "<python object>"
 SCALARS = (str, int, float, bool, type(None))
 PATH_KEYS = ("workdir", "init_from")
 READ_BITS = {None: 0o044, "group": 0o040, "owner": 0}
 
 
-def _check_size(value: Any, source: str, most_values: int, stored: bool = False) -> None:
-    """Counts values as they are after aliases expand, which a small file can make endless."""
+def _check_size(value: Any, source: str, max_values: int, stored: bool = False) -> None:
+    """Limits the size after YAML aliases expand, since a small file can expand without bound."""
     level, seen, characters = [value], 1, 0
     for _ in range((MAX_STORED_DEPTH if stored else MAX_DEPTH) + 1):
         deeper: list[Any] = []
@@ -42,8 +42,8 @@ def _check_size(value: Any, source: str, most_values: int, stored: bool = False)
                     raise JobError(f"{source} holds an integer of more than {MAX_INTEGER_BITS:,} bits")
             elif isinstance(item, dict) or type(item) in (list, tuple):
                 seen += len(item)
-                if seen > most_values:
-                    raise JobError(f"{source} holds more than {most_values:,} values; keep such data in a file")
+                if seen > max_values:
+                    raise JobError(f"{source} holds more than {max_values:,} values; keep such data in a file")
                 deeper += item.values() if isinstance(item, dict) else item
         if characters > MAX_CHARACTERS and not stored:
             raise JobError(f"{source} holds more than {MAX_CHARACTERS:,} characters; keep such data in a file")
@@ -57,8 +57,8 @@ def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             content, status = file.read(MAX_BYTES + 1), os.fstat(file.fileno())
-            headed = content.startswith(HEADING.encode())
-            stored = headed or _lies_in_a_run(Path(path))
+            has_header = content.startswith(HEADER.encode())
+            stored = has_header or _lies_in_a_run(Path(path))
             content += file.read() if stored else b""
     except OSError as error:
         hint = "" if Path(path).suffix in (".yaml", ".yml") else f". If that is an environment, write env={path}"
@@ -69,13 +69,13 @@ def read_settings(path: str | PathLike[str]) -> dict[str, Any]:
     _check_size(settings, str(path), max(MAX_VALUES, len(content) * stored), stored)
     if not isinstance(settings, dict):
         raise JobError(f"{path} should hold lines of `key: value`, such as `env: CartPole-v1`{advice(content)}")
-    if stored and not headed and _is_from_first_release(settings, Path(path)):
+    if stored and not has_header and _is_from_first_release(settings, Path(path)):
         settings = {key: value if key in PATH_KEYS else escaped(value) for key, value in settings.items()}
     remember_literals(settings)
     settings = anchored(settings, Path(path).parent)
-    # A copy may be private for its secret or for its workdir, which says nothing of the user's own file.
+    # `readers` follows the file's mode, unless we made the file private ourselves, for a secret or for its workdir.
     if (readers := _readers(status, Path(path))) and not (
-        headed and (any(literal_secrets(settings)) or readers == readers_outside(settings, Path(path).parent))
+        has_header and (any(literal_secrets(settings)) or readers == readers_outside(settings, Path(path).parent))
     ):
         settings["readers"] = "owner" if settings.get("readers") == "owner" else readers
     return settings
@@ -87,7 +87,7 @@ def _lies_in_a_run(path: Path) -> bool:
 
 
 def _is_from_first_release(stored: dict[str, Any], path: Path) -> bool:
-    """Release 0.1.0 had no variables. These keys tell its files from a user's own that lies beside like names."""
+    """Whether release 0.1.0, which had no variables, wrote the file. A user's own file would lack these keys."""
     filled_in = {"workdir", "checkpoint_seconds", "step_timeout", "pip"} <= stored.keys()
     of_sweep = {"workdir", "tune"} <= stored.keys() and path.with_name("sweep.json").exists()
     return "env_vars" not in stored and (filled_in or of_sweep)
@@ -126,25 +126,25 @@ def mode_of_copy(settings: dict[str, Any]) -> int:
 def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     paths = {"workdir": settings.get("workdir") or ".", "init_from": settings.get("init_from")}
     return settings | {
-        key: str(_located(os.fspath(path), key, folder).resolve())
+        key: str(_expanded_path(os.fspath(path), key, folder).resolve())
         for key, path in paths.items()
         if isinstance(path, str | PathLike)
     }
 
 
-def _located(path: str, key: str, folder: Path) -> Path:
-    """A variable is resolved at once here, as `~` is, unless a folder really has such a name."""
+def _expanded_path(path: str, key: str, folder: Path) -> Path:
+    """Expands `~`, and variables too unless a folder really has such a name."""
     if variables_in(path) and not (folder / path).exists():
         path = substituted(path, lambda name, _: value_of(name, key, secret=False))
     return folder / os.path.expanduser(path)
 
 
-def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+def parse_overrides(args: Iterable[str]) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
-    for word in words:
-        key, equals, text = word.partition("=")
+    for arg in args:
+        key, equals, text = arg.partition("=")
         if not equals or not key:
-            raise JobError(f"expected key=value, got {word!r}")
+            raise JobError(f"expected key=value, got {arg!r}")
         if not text.strip():  # Most likely a shell variable that was not set.
             raise JobError(f"{key}= has no value; for the default, write {key}=null")
         if key in overrides:
@@ -155,7 +155,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def with_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets each key, by its dotted path, to its value. Whole sections go first, so that they undo nothing."""
+    """Sets each key by its dotted path. Shorter paths go first, so a whole section cannot overwrite a key in it."""
     result = dict(settings)
     for path in sorted(overrides, key=lambda path: path.count(".")):
         # A sweep's axes are themselves dotted paths.
@@ -195,7 +195,7 @@ def explain(error: ValidationError, settings: Any) -> str:
     found = {}
     for item in error.errors():
         keys, value = [], settings
-        for part in item["loc"]:  # Names of union members stand between the real keys.
+        for part in item["loc"]:  # Pydantic puts the names of union members between the real keys.
             if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
                 keys.append(str(part))
                 value = cast(Any, value)[part]
@@ -208,21 +208,21 @@ def explain(error: ValidationError, settings: Any) -> str:
         elif item["type"] == "model_type":
             message = "should be a mapping of keys to values"
         key = ".".join(keys)
-        # Whoever writes NAME=value under env_vars has written a secret.
+        # Entries of env_vars are never quoted, since a mistaken NAME=value there holds a secret.
         if item["type"] != "missing" and not isinstance(value, dict) and keys[:1] != ["env_vars"]:
             found[key] = f"; got {shown(value, key)!r:.80}"
             if isinstance(value, str) and variables_in(value):
                 found[key] += ", but a variable stands only for free text, so set this key on the command line"
         complaints.setdefault(key, {})[message] = item["type"]
     return "\n".join(
-        (f"{key}: " if key else "") + ", or ".join(_most_apt(messages)) + found.get(key, "")
+        (f"{key}: " if key else "") + ", or ".join(_most_specific(messages)) + found.get(key, "")
         for key, messages in complaints.items()
         if not any(other.startswith(f"{key}.") for other in complaints)
     )
 
 
-def _most_apt(messages: dict[str, str]) -> list[str]:
-    """A value that has one of a key's types is wrong only as that type."""
+def _most_specific(messages: dict[str, str]) -> list[str]:
+    """If the value has one of a union's types, drops the complaints about its other types."""
     others = ("_type", "_parsing", "literal_error")
     return [message for message, kind in messages.items() if not kind.endswith(others)] or list(messages)
 
@@ -243,4 +243,4 @@ def plain(value: Any) -> Any:
 
 
 def dump_job(job: Job | dict[str, Any]) -> str:
-    return HEADING + dump(plain(job))
+    return HEADER + dump(plain(job))

@@ -28,18 +28,18 @@ _ONLY_NAMES_VARIABLES = re.compile(r"([A-Z][a-z]+ )?(\$\{\w+\}[^\w$]?)+")  # Suc
 
 _FILE_NAME = re.compile(r"[\w./~${}-]+\.(json|ya?ml|toml|txt|ini|pem|key|env)")  # As in `credentials: gcs.json`.
 
-_stand_ins: dict[str, str] = {}
+_replacements: dict[str, str] = {}
 _literals: set[str] = set()
 
 
-def remember(secret: str, stand_in: str = MASK) -> None:
+def remember(secret: str, replacement: str = MASK) -> None:
     """From now on `redacted` replaces this value, also in the forms in which messages and URLs quote it."""
     forms = {secret, secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1]}
     raw = secret.encode(errors="replace")
     forms |= {repr(raw)[2:-1], quote(raw), quote(raw, safe=""), quote_plus(raw), *_url_secrets(secret)}
     forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= SHORTEST_INSIDE_WORDS}
     if len(secret.strip()) >= SHORTEST_SECRET:
-        _stand_ins.update({form: stand_in for form in forms if len(form) >= SHORTEST_SECRET})
+        _replacements.update({form: replacement for form in forms if len(form) >= SHORTEST_SECRET})
 
 
 def remember_literals(settings: Any) -> None:
@@ -52,14 +52,14 @@ def remember_literals(settings: Any) -> None:
 def redacted(text: str) -> str:
     """`text` with `${NAME}` for the value of each variable in use, and `***` for each other secret."""
     # A copy, because another thread may meet a new secret meanwhile.
-    found = sorted((secret for secret in _stand_ins.copy() if secret in text), key=len, reverse=True)
+    found = sorted((secret for secret in _replacements.copy() if secret in text), key=len, reverse=True)
     if not found:
         return text
     patterns = (
         re.escape(secret) if len(secret) >= SHORTEST_INSIDE_WORDS else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
         for secret in found
     )
-    return re.sub("|".join(patterns), lambda match: _stand_ins[match[0]], text)
+    return re.sub("|".join(patterns), lambda match: _replacements[match[0]], text)
 
 
 def spells_out_secret(content: bytes) -> bool:
@@ -92,7 +92,7 @@ def literal_secrets(settings: Any, key: Any = "") -> Iterator[str]:
     elif isinstance(settings, list | tuple):
         numbers_count = _is_secret_name(key)
         for item in settings:
-            if numbers_count or not isinstance(item, int | float):  # A large map is mostly numbers.
+            if numbers_count or not isinstance(item, int | float):  # Skipping numbers keeps a large grid fast.
                 yield from literal_secrets(item, key)
     else:
         yield from _secrets_of(settings, key)
@@ -103,7 +103,7 @@ def _secrets_of(value: Any, key: Any) -> list[str]:
         return [str(value)] if value >= 10 ** (SHORTEST_SECRET - 1) and _is_secret_name(key) else []
     if not isinstance(value, str) or not value or _ONLY_NAMES_VARIABLES.fullmatch(value) or _FILE_NAME.fullmatch(value):
         return []
-    # Most names that end in `key` are like `obs_key: image`, so there the value decides.
+    # Most names that end in `key` are harmless, like `obs_key: image`, so the value must look like a key too.
     like_a_key = str(key).lower().endswith("key") and re.fullmatch(r"(?=.*\d)\S{12,}", value)
     return [value] if like_a_key or _is_secret_name(key) else _url_secrets(value)
 

@@ -7,27 +7,25 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_cluster.errors import JobError
-from rl_cluster.secrecy import is_credential, redacted, remember, remember_literals, shown
-
-__all__ = ["as_first_written", "escaped", "expanded", "redacted", "shown", "substituted", "value_of", "variables_in"]
+from rl_cluster.secrecy import is_credential, remember, remember_literals, shown
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-DIGEST_ROUNDS = 20_000  # They make guessing a value slow, and take a few milliseconds.
-# One more dollar sign before it makes it text. The look-behind keeps a long row of them from taking quadratic time.
+DIGEST_ROUNDS = 20_000  # PBKDF2 iterations, to make guessing a value slow. They take a few milliseconds.
+# `$${NAME}` is escaped text. The look-behind keeps a long row of dollar signs from taking quadratic time.
 _VARIABLE = re.compile(rf"(?<!\$)(\$*)\$\{{({NAME})\}}")
 
 
-def _with_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """Plain containers anew, with `change(text, key)` for each text that may name a variable."""
+def _map_text(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A copy of `value`, with `change(text, key)` in place of each string that may name a variable."""
     if type(value) is str:
         return change(value, key) if "${" in value else value
     if type(value) not in (dict, list, tuple):
         return value
     prefix = f"{key}." if key else ""
     if type(value) is dict:
-        return {name: _with_text(item, change, f"{prefix}{name}") for name, item in value.items()}
+        return {name: _map_text(item, change, f"{prefix}{name}") for name, item in value.items()}
     return type(value)(
-        item if type(item) in (int, float) else _with_text(item, change, f"{prefix}{index}")
+        item if type(item) in (int, float) else _map_text(item, change, f"{prefix}{index}")
         for index, item in enumerate(value)
     )
 
@@ -38,11 +36,11 @@ def substituted(value: Any, look_up: Callable[[str, str], str], key: str = "") -
     def change(text: str, key: str) -> str:
         return _VARIABLE.sub(lambda match: match[0][1:] if match[1] else look_up(match[2], key), text)
 
-    return _with_text(value, change, key)
+    return _map_text(value, change, key)
 
 
 def value_of(name: str, key: str, secret: bool = True) -> str:
-    """The variable that the job's `key` names."""
+    """The value of an environment variable, which the job uses at `key`."""
     if name not in os.environ:
         advice = "" if key == "env_vars" else f", or write $${{{name}}} if you mean the text itself"
         raise JobError(f"{key or 'the job'} needs the environment variable {name}, which is not set; set it{advice}")
@@ -53,7 +51,7 @@ def value_of(name: str, key: str, secret: bool = True) -> str:
 
 def expanded(value: Any, key: str = "") -> Any:
     """`value` with its variables read from the environment. `key` is its place in the job, for an error."""
-    remember_literals(value)  # A worker is handed its job, so this is where it first meets them.
+    remember_literals(value)  # A worker reads no job file, so it learns the job's secrets here.
     return substituted(value, value_of, key)
 
 
@@ -86,13 +84,13 @@ def value_digests(value: Any, earlier: dict[str, str]) -> dict[str, str]:
 
 
 def changed_variables(value: Any, earlier: dict[str, str]) -> list[str]:
-    """Those that `value` uses, and that have another value than when the `earlier` digests were made."""
+    """The variables in `value` that have changed since the `earlier` digests were made."""
     return [name for name, digest in value_digests(value, earlier).items() if earlier.get(name, digest) != digest]
 
 
 def escaped(value: Any) -> Any:
-    """What expands to `value`."""
-    return _with_text(value, lambda text, key: _VARIABLE.sub(r"$\g<0>", text))
+    """`value` with each `${NAME}` escaped, so that expanding it gives `value` back."""
+    return _map_text(value, lambda text, key: _VARIABLE.sub(r"$\g<0>", text))
 
 
 def as_first_written(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""YAML 1.2 to plain values and back, quickly enough for a job that holds a large map."""
+"""YAML 1.2 to plain values and back, quickly enough for a job that holds a large grid of numbers."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import ScalarNode
 from rl_cluster.errors import JobError
 
 MAX_DEPTH = 32
-LARGE_BYTES = 10_000  # From here on, importing libyaml takes less time than it saves.
+LARGE_BYTES = 10_000  # From this size on, libyaml saves more time than its import takes.
 LONGEST_SIMPLE_KEY = 200  # YAML wants `?` before a key of over 1024 bytes.
 _USUAL_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _NOT_FINITE = {"inf": ".inf", "-inf": "-.inf", "nan": ".nan"}
@@ -95,7 +95,7 @@ def parse_simple(text: str | bytes) -> Any:
 
 
 def advice(text: str | bytes) -> str:
-    """Names what an editor does not show."""
+    """A hint about likely causes of a YAML error that are hard to see in an editor."""
     content = text.encode(errors="replace") if isinstance(text, str) else text
     if re.search(rb"[\[{,][^\n'\"]*\$\{", content):
         return '. Between brackets or braces, text with a variable needs quotes, as in {key: "${NAME}"}'
@@ -109,7 +109,7 @@ def advice(text: str | bytes) -> str:
 def dump(mapping: dict[Any, Any], indent: str = "") -> str:
     """A line for each key, and for each row of a table.
 
-    ruamel.yaml's own writer takes seconds over a large map, and changes some text, such as that with U+0085.
+    ruamel.yaml's own writer takes seconds over a large grid, and changes some text, such as that with U+0085.
     """
     lines = []
     for key, value in mapping.items():

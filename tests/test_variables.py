@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_cluster import JobError, RunFailed, secrecy
-from rl_cluster.variables import as_first_written, escaped, expanded, redacted, shown, variables_in
+from rl_cluster.secrecy import redacted, shown
+from rl_cluster.variables import as_first_written, escaped, expanded, variables_in
 
 TEXT = st.lists(st.sampled_from(["$", "{", "}", "${A}", "${b_1}", "${1}", "A", " ", "\n", "\\1"])).map("".join)
 VALUES = st.recursive(
@@ -19,7 +20,7 @@ VALUES = st.recursive(
 
 @pytest.fixture(autouse=True)
 def no_known_secrets(monkeypatch):
-    monkeypatch.setattr(secrecy, "_stand_ins", {})
+    monkeypatch.setattr(secrecy, "_replacements", {})
 
 
 def test_variables_are_read_at_any_depth_and_only_once(monkeypatch):

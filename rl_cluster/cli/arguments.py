@@ -2,14 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-from rl_cluster.errors import JobError
-
-if TYPE_CHECKING:
-    from rl_cluster.job import Job
 
 JobAndOverrides = Annotated[
     list[str] | None,
@@ -22,37 +17,16 @@ Address = Annotated[
     str | None,
     typer.Option(metavar="RAY", help="A Ray cluster's host:port, or auto.  [default: start Ray here]"),
 ]
-Best = Annotated[bool, typer.Option("--best", help="The best checkpoint, however it was chosen.")]
-Latest = Annotated[bool, typer.Option("--latest", help="The last weights, and not the best.")]
-Kept = Annotated[
-    float | None, typer.Option("--checkpoint", metavar="STEPS", help="The checkpoint that was kept at so many steps.")
-]
-Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest actions.")]
-Sampled = Annotated[bool, typer.Option("--sampled", help="Sample actions, as training does.")]
 
 
-def policy_options(best: bool, latest: bool, checkpoint: float | None, greedy: bool, sampled: bool) -> dict[str, Any]:
-    """The flags that name a policy, as the Python calls take them."""
-    if greedy and sampled:
-        raise JobError("--greedy and --sampled exclude each other")
-    acting = greedy if greedy or sampled else None
-    return {"best": best or None, "latest": latest, "checkpoint": checkpoint, "greedy": acting}
-
-
-def overrides_from(words: list[str] | None) -> dict[str, Any]:
+def overrides_from(args: list[str] | None) -> dict[str, Any]:
     from rl_cluster.job_file import parse_overrides
 
-    return parse_overrides(words or [])
+    return parse_overrides(args or [])
 
 
-def split_words(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
-    """The job file, if the first word is one, and the overrides."""
-    if words and ("=" not in words[0] or os.path.isfile(words[0])):
-        return words[0], overrides_from(words[1:])
-    return None, overrides_from(words)
-
-
-def job_from(words: list[str] | None) -> "Job":
-    from rl_cluster.job_loading import load_job
-
-    return load_job(*split_words(words))
+def split_args(args: list[str] | None) -> tuple[str | None, dict[str, Any]]:
+    """The job file, if the first argument is one, and the overrides."""
+    if args and ("=" not in args[0] or os.path.isfile(args[0])):
+        return args[0], overrides_from(args[1:])
+    return None, overrides_from(args)

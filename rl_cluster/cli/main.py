@@ -6,32 +6,34 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rl_cluster import __version__
 from rl_cluster.cli import service, sweeps
-from rl_cluster.cli.arguments import (
-    Address,
-    Best,
-    Folder,
-    Greedy,
-    JobAndOverrides,
-    Kept,
-    Latest,
-    Out,
-    Overrides,
-    Sampled,
-    job_from,
-    overrides_from,
-    policy_options,
-)
+from rl_cluster.cli.arguments import Address, Folder, JobAndOverrides, Out, Overrides, overrides_from, split_args
 from rl_cluster.cli.results import describe_evaluation, describe_run, plain_warnings, working
 from rl_cluster.errors import JobError, RunFailed, Terminated
 from rl_cluster.secrecy import redact_stream
 
+Best = Annotated[bool, typer.Option("--best", help="The best checkpoint, however it was chosen.")]
+Latest = Annotated[bool, typer.Option("--latest", help="The last weights, and not the best.")]
+Kept = Annotated[
+    float | None, typer.Option("--checkpoint", metavar="STEPS", help="The checkpoint that was kept at so many steps.")
+]
+Greedy = Annotated[bool, typer.Option("--greedy", help="Take the likeliest actions.")]
+Sampled = Annotated[bool, typer.Option("--sampled", help="Sample actions, as training does.")]
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _policy_options(best: bool, latest: bool, checkpoint: float | None, greedy: bool, sampled: bool) -> dict[str, Any]:
+    """The flags that name a policy, as the Python calls take them."""
+    if greedy and sampled:
+        raise JobError("--greedy and --sampled exclude each other")
+    acting = greedy if greedy or sampled else None
+    return {"best": best or None, "latest": latest, "checkpoint": checkpoint, "greedy": acting}
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,9 +50,11 @@ def options(
 
 
 @app.command()
-def train(words: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
+def train(args: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
     """Train a job, such as: rl-cluster train env=CartPole-v1 stop.return=475"""
-    job = job_from(words)
+    from rl_cluster.job_loading import load_job
+
+    job = load_job(*split_args(args))
     from rl_cluster import api
 
     with working():
@@ -59,9 +63,9 @@ def train(words: JobAndOverrides = None, out: Out = None, address: Address = Non
 
 
 @app.command()
-def resume(folder: Folder, words: Overrides = None, address: Address = None) -> None:
+def resume(folder: Folder, args: Overrides = None, address: Address = None) -> None:
     """Continue a run or a sweep, such as: rl-cluster resume DIR stop.steps=2e6"""
-    overrides = overrides_from(words)
+    overrides = overrides_from(args)
     from rl_cluster import api
 
     with working():
@@ -75,7 +79,7 @@ def resume(folder: Folder, words: Overrides = None, address: Address = None) -> 
 @app.command()
 def evaluate(
     folder: Folder,
-    words: Overrides = None,
+    args: Overrides = None,
     episodes: Annotated[int | None, typer.Option(help="How many episodes.  [default: 20]")] = None,
     best: Best = False,
     latest: Latest = False,
@@ -87,7 +91,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Score a run's best policy on whole episodes, acting in the way that scored best."""
-    overrides = overrides_from(words)
+    overrides = overrides_from(args)
     if clash := overrides.keys() & {"episodes", "seed", "best", "latest", "checkpoint", "greedy", "path", "video"}:
         raise JobError(f"{min(clash)} is not a setting of evaluate; see rl-cluster evaluate --help")
     from rl_cluster import api
@@ -96,7 +100,7 @@ def evaluate(
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     with working(), plain_warnings():
-        policy = policy_options(best, latest, checkpoint, greedy, sampled)
+        policy = _policy_options(best, latest, checkpoint, greedy, sampled)
         result = api.evaluate(folder, episodes, seed=seed, video=video, **policy, **overrides)
     print(json.dumps(result) if as_json else describe_evaluation(result))
 
@@ -113,17 +117,16 @@ def export(
     trunk: Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="Where network.trunk is now.")] = None,
 ) -> None:
     """Write a run's best policy as one ONNX file: raw observation in, action out."""
-    from rl_cluster.runs import export as exporting
+    from rl_cluster.runs.export import export as write_onnx
 
     with working(), plain_warnings():
-        ports = exporting.export(folder, onnx, trunk=trunk, **policy_options(best, latest, checkpoint, greedy, sampled))
+        ports = write_onnx(folder, onnx, trunk=trunk, **_policy_options(best, latest, checkpoint, greedy, sampled))
     print(f"Wrote {onnx}; ONNX Runtime agrees with the trained policy.")
     print("\n".join(f"  {side[:-1]:6} {line}" for side, lines in ports.items() for line in lines))
 
 
-app.command()(sweeps.tune)
-app.command()(sweeps.report)
-service.register(app)
+for command in (sweeps.tune, sweeps.report, *service.COMMANDS):
+    app.command()(command)
 
 
 def _terminate(number: int, frame: object) -> None:
@@ -142,4 +145,4 @@ def main() -> None:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, JobError) else 1)
     finally:
-        gc.freeze()  # As it exits, Python would search all that Ray has imported for cycles, several times.
+        gc.freeze()  # Skips the slow garbage collection at exit over everything that Ray has imported.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rl_cluster.cli.arguments import JobAndOverrides, split_words
+from rl_cluster.cli.arguments import JobAndOverrides, split_args
 from rl_cluster.cli.results import next_command
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def head(
 
 
 def submit(
-    words: JobAndOverrides = None,
+    args: JobAndOverrides = None,
     resume: Annotated[
         str | None, typer.Option(metavar="ID", help="Continue this job, or the run at this storage URI.")
     ] = None,
@@ -46,11 +46,11 @@ def submit(
 ) -> None:
     """Run a job or a sweep on a cluster, and print its id."""
     if resume:
-        print(_service(address).resume(resume, words or []))
+        print(_service(address).resume(resume, args or []))
         return
     from rl_cluster.service.submission import checked
 
-    submission = checked(*split_words(words))
+    submission = checked(*split_args(args))
     print(_service(address).submit(submission))
 
 
@@ -102,18 +102,14 @@ def fetch(
     address: Url = LOCAL,
 ) -> None:
     """Copy a submitted job's folder here, with its code, during or after the job."""
-    from rl_cluster.runs.files import restore_folders
-    from rl_cluster.runs.storage import CODE, Source, Stored, copy_home
+    from rl_cluster.runs.storage import Source, Stored, fetch_run
 
     source: Source = Stored(name) if "/" in name else _service(address).folder(name)
     out = (out or Path("runs", source.name)).absolute()
-    copy_home(source, out)
-    restore_folders(out / CODE)
+    fetch_run(source, out)
     print(out)
     if (out / "checkpoints").exists():
         print(f"score it: {next_command('evaluate', out)}", file=sys.stderr)
 
 
-def register(app: typer.Typer) -> None:
-    for command in (head, submit, status, logs, stop, fetch):
-        app.command()(command)
+COMMANDS = (head, submit, status, logs, stop, fetch)

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from rl_cluster.cli.arguments import Address, JobAndOverrides, Out, split_words
+from rl_cluster.cli.arguments import Address, JobAndOverrides, Out, split_args
 from rl_cluster.cli.results import next_command, working
 
-SHOWN = 30
+MAX_ROWS = 30
 
 
-def tune(words: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
+def tune(args: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
     """Run a job's tune section on Ray Tune. If --out holds a sweep, only the missing work runs."""
-    job, overrides = split_words(words)
+    job, overrides = split_args(args)
     from rl_cluster import api
 
     with working():
@@ -24,7 +24,7 @@ def tune(words: JobAndOverrides = None, out: Out = None, address: Address = None
 def print_sweep(path: Path, summary: dict[str, Any]) -> None:
     from rl_cluster.sweeps.watch import console, ranking_table
 
-    console(stderr=False).print(ranking_table(summary["ranking"], summary["rank_by"], SHOWN))
+    console(stderr=False).print(ranking_table(summary["ranking"], summary["rank_by"], MAX_ROWS))
     failed = [f"{summary['trials_failed']} of {summary['trials']} trials failed; resume tries them again."]
     print("", *summary["verdict"], *failed * bool(summary["trials_failed"]), f"The sweep is in {path}", sep="\n")
     print(f"  see the curves: {next_command('report', path)}")

@@ -1,4 +1,4 @@
-"""Actions as a network gives them: some choices and some numbers near [−1, 1], in one row."""
+"""Turns a network's action rows into valid actions. A row has the discrete choices, then continuous values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,24 +6,24 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl_cluster.envs.spaces import Leaf, Path, assemble, leaves_of, spelled
+from rl_cluster.envs.spaces import Leaf, Path, assemble, leaves_of, path_name
 from rl_cluster.errors import JobError
 
 MAX_OUTPUTS = 1_000_000
-# An integer Box with no more values than this is a choice; a wider one is a rounded number.
+# An integer Box with at most this many values is categorical; a wider one is continuous, and then rounded.
 MAX_BOX_CHOICES = 32
-# Bounds past this stand for "none": environments often give the largest float.
+# A larger bound counts as infinite: environments often give the largest float for that.
 UNBOUNDED = 1e15
 
 
-def _is_choice(leaf: Leaf) -> bool:
+def _is_categorical(leaf: Leaf) -> bool:
     space = leaf.space
     if not isinstance(space, spaces.Box):
         return True
     return leaf.space.dtype.kind != "f" and bool((space.high.astype(float) - space.low < MAX_BOX_CHOICES).all())
 
 
-class NumberRange:
+class BoxRange:
     """Maps [−1, 1] onto a Box's bounds. A missing bound leaves the scale at 1."""
 
     def __init__(self, space: Any) -> None:
@@ -32,18 +32,20 @@ class NumberRange:
         self.low, self.high = np.where(has_low, low, -UNBOUNDED), np.where(has_high, high, UNBOUNDED)
         self.scale = np.where(has_low & has_high, (self.high - self.low) / 2, 1.0)
         self.centre = np.select([has_low, has_high], [self.low + self.scale, self.high - self.scale], 0.0)
-        self.whole = space.dtype.kind != "f"
+        self.integer = space.dtype.kind != "f"
 
 
 class ActionCodec:
+    """An action is `groups` categorical choices, each among at most `options`, and `numbers` continuous values."""
+
     def __init__(self, space: Any) -> None:
         self.space = space
         self.leaves = leaves_of(space, "action")
-        choices = [leaf for leaf in self.leaves if _is_choice(leaf)]
-        numbers = [leaf for leaf in self.leaves if not _is_choice(leaf)]
-        self.firsts = {leaf.path: leaf.choices()[0] for leaf in choices}
+        choices = [leaf for leaf in self.leaves if _is_categorical(leaf)]
+        numbers = [leaf for leaf in self.leaves if not _is_categorical(leaf)]
+        self.starts = {leaf.path: leaf.choices()[0] for leaf in choices}
         self._start = int(space.start) if type(space) is spaces.Discrete else 0
-        self.ranges = {leaf.path: NumberRange(leaf.space) for leaf in numbers}
+        self.ranges = {leaf.path: BoxRange(leaf.space) for leaf in numbers}
         ends = np.cumsum([leaf.size for leaf in choices + numbers])
         self.columns = [(leaf, slice(end - leaf.size, end)) for leaf, end in zip(choices + numbers, ends, strict=True)]
         counts = np.array([count for leaf in choices for count in leaf.choices()[1]], np.int64)
@@ -68,15 +70,15 @@ class ActionCodec:
         return legal
 
     def check_mask_order(self, space: Any, mask: Any, path: Path = ()) -> None:
-        """A mask without keys is read in sorted order, which is not what the author of an unsorted Dict means."""
+        """Refuses a mask without keys for an unsorted Dict, since it would be read in sorted order."""
         masks = dict(enumerate(mask)) if isinstance(mask, tuple | list) else mask if isinstance(mask, dict) else {}
         parts: dict[Any, Any] = dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {}
         if isinstance(space, spaces.Dict):
-            parts, choosing = space.spaces, {choice[: len(path) + 1] for choice in self.firsts}
+            parts, choosing = space.spaces, {choice[: len(path) + 1] for choice in self.starts}
             keys = [key for key in parts if (*path, key) in choosing]
             if not isinstance(mask, dict) and keys != sorted(keys, key=str):
                 raise JobError(
-                    f"action_mask has no keys, so it would be read in sorted order, but {spelled('action', path)} "
+                    f"action_mask has no keys, so it would be read in sorted order, but {path_name('action', path)} "
                     f"declares {keys}. Nest the mask as the action is: a dict with those keys"
                 )
         for key, part in parts.items():
@@ -85,9 +87,9 @@ class ActionCodec:
     def values(self, leaf: Leaf, rows: Any, constant: Callable[[Any], Any] = np.asarray) -> Any:
         """From a leaf's columns to its valid values. For torch tensors, `constant` makes a tensor of an array."""
         if not (span := self.ranges.get(leaf.path)):
-            return rows + constant(self.firsts[leaf.path])
+            return rows + constant(self.starts[leaf.path])
         values = (constant(span.centre) + constant(span.scale) * rows).clip(constant(span.low), constant(span.high))
-        return values.round() if span.whole else values
+        return values.round() if span.integer else values
 
     def decode(self, rows: np.ndarray) -> dict[tuple[Any, ...], np.ndarray]:
         """For each leaf, by its path, valid actions stacked along the first axis."""

@@ -18,7 +18,8 @@ import gymnasium
 
 from rl_cluster.errors import JobError, RunFailed, Terminated, import_extra, missing_extra, user_traceback
 from rl_cluster.job import Job, Reference
-from rl_cluster.variables import expanded, redacted
+from rl_cluster.secrecy import redacted
+from rl_cluster.variables import expanded
 
 INDEX_ARGUMENT = "env_index"
 # Packages that register environments when imported, by the start of their ids: module and extra.

@@ -56,7 +56,7 @@ class ObservationCodec:
             width = int(self.one_hot[leaf.name][1].sum()) if leaf.name in self.one_hot else leaf.size
             self.columns.append((leaf, slice(self.width, self.width + width)))
             self.width += width
-        self._lone = others[0].name if len(others) == 1 and not self.one_hot else None
+        self._only_leaf = others[0].name if len(others) == 1 and not self.one_hot else None
         if self.width > MAX_FEATURES:
             raise JobError(f"the observation needs {self.width:,} network inputs; the limit is {MAX_FEATURES:,}")
 
@@ -70,7 +70,7 @@ class ObservationCodec:
         return np.uint8 if leaf.name in self.images and leaf.space.dtype == np.uint8 else np.float32
 
     def write(self, buffers: Features, row: int, observation: Any) -> None:
-        """Copies at once: an environment may reuse its array."""
+        """Copies the observation into a row, since an environment may reuse its array."""
         for leaf in self.leaves:
             buffers[leaf.name][row] = leaf.take(observation)
 
@@ -81,27 +81,27 @@ class ObservationCodec:
             features[name] = np.array(parts[name], self._dtype(leaf))
             if features[name].dtype != np.uint8 and not np.isfinite(features[name]).all():
                 raise NonFinite(f"{name} is not finite")
-        # One product is the quickest look. It overflows for some finite numbers too.
+        # One dot product is the quickest test for NaN and inf. It can overflow, so a full test confirms it.
         if not math.isfinite(np.vdot(vector, vector)) and not np.isfinite(vector).all():
             bad = next(leaf for leaf, columns in self.columns if not np.isfinite(vector[:, columns]).all())
             raise NonFinite(f"{bad.name} is not finite")
         return features
 
     def _vector(self, parts: Features) -> np.ndarray:
-        if self._lone:
-            vector = parts[self._lone].astype(np.float32, "C")
+        if self._only_leaf:
+            vector = parts[self._only_leaf].astype(np.float32, "C")
             return vector if vector.ndim == 2 else vector.reshape(len(vector), self.width)
         count = len(parts[self.leaves[0].name])
         vector = np.zeros((count, self.width), np.float32)
         for leaf, columns in self.columns:
             values = parts[leaf.name].reshape(count, leaf.size)
             if leaf.name in self.one_hot:
-                vector[np.arange(count)[:, None], columns.start + self._hot_columns(leaf, values)] = 1
+                vector[np.arange(count)[:, None], columns.start + self._one_hot_columns(leaf, values)] = 1
             else:
                 vector[:, columns] = values
         return vector
 
-    def _hot_columns(self, leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    def _one_hot_columns(self, leaf: Leaf, values: np.ndarray) -> np.ndarray:
         first, counts = self.one_hot[leaf.name]
         offsets = values - first
         inside = (offsets >= 0) & (offsets < counts) & (offsets == np.floor(offsets))

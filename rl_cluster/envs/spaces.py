@@ -17,7 +17,7 @@ LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBin
 Path = tuple[Any, ...]
 
 
-def spelled(root: str, path: Path) -> str:
+def path_name(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
@@ -70,18 +70,18 @@ def _children(space: Any) -> list[tuple[Any, Any]] | None:
 def leaves_of(space: Any, root: str) -> list[Leaf]:
     def walk(space: Any, path: Path) -> Iterator[Leaf]:
         if len(path) > MAX_DEPTH:
-            raise JobError(f"{spelled(root, path)} nests deeper than {MAX_DEPTH} levels")
+            raise JobError(f"{path_name(root, path)} nests deeper than {MAX_DEPTH} levels")
         if (children := _children(space)) is not None:
             for key, child in children:
                 if not isinstance(key, str | int):
-                    raise JobError(f"{spelled(root, path)} has the key {key!r}; keys should be text or integers")
+                    raise JobError(f"{path_name(root, path)} has the key {key!r}; keys should be text or integers")
                 yield from walk(child, (*path, key))
         elif isinstance(space, LEAF_TYPES):
             shape = tuple(map(int, space.shape or ()))
-            yield Leaf(path, spelled(root, path), space, shape, int(np.prod(shape)))
+            yield Leaf(path, path_name(root, path), space, shape, int(np.prod(shape)))
         else:
             raise JobError(
-                f"{spelled(root, path)} is a {type(space).__name__}, which is not supported. Use Box, Discrete, "
+                f"{path_name(root, path)} is a {type(space).__name__}, which is not supported. Use Box, Discrete, "
                 "MultiDiscrete, MultiBinary, Tuple or Dict from gymnasium.spaces; a wrapper such as "
                 "gymnasium.wrappers:FilterObservation can drop a key"
             )
@@ -103,9 +103,9 @@ def assemble(space: Any, value_at: Callable[[Path], Any], path: Path = ()) -> An
 
 
 def check_tuples(space: Any, value: Any, path: Path = ()) -> None:
-    """Picking leaves would ignore a tuple's extra parts, and take an array's rows for its parts."""
+    """Refuses what `Leaf.pick` would misread: a tuple with extra parts, or an array in place of a tuple."""
     if isinstance(space, spaces.Tuple) and (getattr(value, "ndim", 1) != 1 or length_hint(value) != len(space)):
-        raise JobError(f"{spelled('observation', path)} should be a tuple of {len(space)} parts, not {value!r:.60}")
+        raise JobError(f"{path_name('observation', path)} should be a tuple of {len(space)} parts, not {value!r:.60}")
     for key, child in _children(space) or ():
         if not isinstance(child, LEAF_TYPES):
             with contextlib.suppress(LookupError, TypeError):  # `pick` names what is missing.
@@ -123,7 +123,7 @@ def describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiDiscrete):
         counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         return {"type": "MultiDiscrete", **counts, "dtype": str(space.dtype)}
-    # Bounds are text because JSON has no infinity; one entry stands for equal ones.
+    # Bounds are text because JSON has no infinity. A bound that is the same everywhere is stored once.
     bounds = {
         name: [str(x) for x in (bound.flat[:1] if len(np.unique(bound)) == 1 else bound.ravel()).tolist()]
         for name, bound in (("low", space.low * 1), ("high", space.high * 1))

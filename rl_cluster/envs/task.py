@@ -36,20 +36,20 @@ class Task:
 
 
 def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) -> Task:
-    """`options` go to its first reset."""
+    """Makes, resets and steps the environment, and picks its back end. `options` go to the first reset."""
     with users_code("checking the environment"):
         if job.backend == "envpool":
-            return _try_vector(job, "envpool", None)
+            return _check_vector(job, "envpool", None)
         spec = find_spec(job)
         # A job with wrappers or an obs_type asks for the game as it is, not for the usual preprocessing.
         preprocessed = is_atari(spec) and not (job.wrappers or "obs_type" in job.env_kwargs)
         if job.backend == "ale" or (job.backend == "auto" and preprocessed):
-            return _try_vector(job, "ale", spec)
-        if spec:  # An import is paid once a process, so it must not pass for a slow start.
+            return _check_vector(job, "ale", spec)
+        if spec:  # Imported before the clock starts, so that a slow import is not timed as a slow environment.
             entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
         with contextlib.closing(make_env(job, spec, index)) as env:
-            task = _try_out(env, spec, job.seed, started, options)
+            task = _check_plain(env, spec, job.seed, started, options)
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)
@@ -61,14 +61,14 @@ def _as_native(job: Job, plain: Task) -> Task:
         raise Unfit("native", NO_MASKS)
     if is_atari(plain.spec):
         raise Unfit("native", "ale-py's vector environment preprocesses the game, as backend: ale")
-    task = _try_vector(job, "native", plain.spec)
+    task = _check_vector(job, "native", plain.spec)
     for name in ("observation_space", "action_space"):
         if describe(getattr(task, name)) != describe(getattr(plain, name)):
             raise Unfit("native", f"its {name} is {getattr(task, name)}, not {getattr(plain, name)}")
     return task
 
 
-def _try_vector(job: Job, backend: str, spec: Any) -> Task:
+def _check_vector(job: Job, backend: str, spec: Any) -> Task:
     started = time.perf_counter()
     with contextlib.closing(make_vector(job, backend, spec, 1)) as env:
         observation_space, actions = env.single_observation_space, ActionCodec(env.single_action_space)
@@ -88,17 +88,15 @@ def _try_vector(job: Job, backend: str, spec: Any) -> Task:
         return Task(spec, backend, observation_space, actions.space, None, *seconds, atari)
 
 
-def _try_out(env: Any, spec: Any, seed: int, started: float, options: dict[str, Any] | None) -> Task:
+def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[str, Any] | None) -> Task:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise JobError(f"the environment has no {name}")
     leaves = leaves_of(env.observation_space, "observation")
     actions = ActionCodec(env.action_space)
-    try:
-        inspect.signature(env.unwrapped.reset).bind(seed=seed)
-    except TypeError:
-        raise JobError(OLD_GYM) from None
-    if options is not None and not _takes_options(env):
+    if not _reset_accepts(env, "seed"):
+        raise JobError(OLD_GYM)
+    if options is not None and not _reset_accepts(env, "options"):
         raise JobError("options need a reset that takes them: reset(self, *, seed=None, options=None)")
     scenario, made = {} if options is None else {"options": copy.deepcopy(options)}, time.perf_counter()
     result = env.reset(seed=seed % 2**31, **scenario)
@@ -130,9 +128,9 @@ def _try_out(env: Any, spec: Any, seed: int, started: float, options: dict[str, 
     return Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
 
 
-def _takes_options(env: Any) -> bool:
+def _reset_accepts(env: Any, keyword: str) -> bool:
     with contextlib.suppress(TypeError):
-        return bool(inspect.signature(env.unwrapped.reset).bind(options={}))
+        return bool(inspect.signature(env.unwrapped.reset).bind(**{keyword: None}))
     return False
 
 
@@ -140,7 +138,7 @@ def _step(env: Any, action: Any) -> Any:
     try:
         result = env.step(action)
     except ValueError as error:
-        if "(expected 5, got 4)" in str(error):  # A wrapper has met the old form first.
+        if "(expected 5, got 4)" in str(error):  # A wrapper failed to unpack the old Gym API's four values.
             raise JobError(OLD_GYM) from None
         raise
     if not (isinstance(result, tuple | list) and len(result) == 5):

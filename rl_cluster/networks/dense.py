@@ -18,7 +18,7 @@ DERIVATIVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 
 
 
 class Memory(NamedTuple):
-    """For a recurrent network, whose rows are then `len(starts)` steps of `len(state)` environments."""
+    """The hidden state of a recurrent network, whose rows are `len(starts)` steps of `len(state)` environments."""
 
     state: np.ndarray  # [environments, size], before the first step
     starts: np.ndarray | None = None  # [steps, environments]: a new episode begins here. None: one step.
@@ -41,7 +41,7 @@ class DenseShape:
         return layers
 
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
-        """Orthogonal matrices and zero biases; a table starts at zero."""
+        """Orthogonal initialisation with zero biases. A tabular policy, which has no bias, starts at zero."""
         flat = np.zeros(self.size, np.float32)
         matrices = [matrix for matrix, _ in self.views(flat)] if self.bias else []
         for matrix in matrices:
@@ -64,7 +64,7 @@ def run_dense(layers: list[tuple[Any, Any]], inputs: Any, activation: Callable[[
 
 
 class DenseTower:
-    """Observations to outputs, with the derivatives written out. `TorchTower` has the same methods."""
+    """An MLP in NumPy, with backpropagation written out. `TorchTower` has the same methods."""
 
     state_size = 0
 
@@ -92,19 +92,19 @@ class DenseTower:
             self.tracked = values
         return values[-1], None
 
-    def backward(self, gradients: np.ndarray, gradient: np.ndarray) -> None:
-        """From the loss's derivative by the last tracked outputs, fills in its derivative by the weights."""
-        ones = np.ones(len(gradients), np.float32)
-        for depth, (matrix, bias) in reversed(list(enumerate(self.shape.views(gradient)))):
-            np.matmul(self.tracked[depth].T, gradients, out=matrix)
+    def backward(self, output_gradients: np.ndarray, weight_gradient: np.ndarray) -> None:
+        """Backpropagates the loss's gradient at the last tracked outputs, and fills in `weight_gradient`."""
+        ones = np.ones(len(output_gradients), np.float32)
+        for depth, (matrix, bias) in reversed(list(enumerate(self.shape.views(weight_gradient)))):
+            np.matmul(self.tracked[depth].T, output_gradients, out=matrix)
             if bias is not None:
-                np.matmul(ones, gradients, out=bias)
+                np.matmul(ones, output_gradients, out=bias)
             if depth:
-                gradients = np.dot(gradients, self.layers[depth][0].T)
-                gradients *= self.derivative(self.tracked[depth])
+                output_gradients = np.dot(output_gradients, self.layers[depth][0].T)
+                output_gradients *= self.derivative(self.tracked[depth])
 
     def tangent(self, direction: np.ndarray) -> np.ndarray:
-        """How the last tracked outputs change as the weights move along `direction`."""
+        """The Jacobian-vector product: how the last tracked outputs change as the weights move along `direction`."""
         change: Any = None
         for depth, (matrix, bias) in enumerate(self.shape.views(direction)):
             carried = (change * self.derivative(self.tracked[depth])) @ self.layers[depth][0] if depth else 0

@@ -117,13 +117,13 @@ class TorchTower:
             outputs = run_dense(self.layers, encoded, self.activation)[-1]
         if track:
             self.tracked = outputs
-            self._transposed: Any = None
+            self._vjp: Any = None
         return outputs.numpy(force=True), state
 
-    def backward(self, gradients: np.ndarray, gradient: np.ndarray) -> None:
-        tensors, views = self._trained(torch.from_numpy(gradient))
+    def backward(self, output_gradients: np.ndarray, weight_gradient: np.ndarray) -> None:
+        tensors, views = self._trained(torch.from_numpy(weight_gradient))
         parts = torch.autograd.grad(
-            self.tracked, tensors, self._tensor(gradients), retain_graph=True, materialize_grads=True
+            self.tracked, tensors, self._tensor(output_gradients), retain_graph=True, materialize_grads=True
         )
         for view, part in zip(views, parts, strict=True):
             view.copy_(part)
@@ -131,9 +131,9 @@ class TorchTower:
     def tangent(self, direction: np.ndarray) -> np.ndarray:
         # Jᵀu is linear in u, so differentiating it by u along the direction gives J·direction.
         tensors, views = self._trained(self._tensor(direction))
-        if self._transposed is None:
-            probe = torch.zeros_like(self.tracked, requires_grad=True)
-            products = torch.autograd.grad(self.tracked, tensors, probe, create_graph=True, materialize_grads=True)
-            self._transposed = probe, products
-        probe, products = self._transposed
-        return torch.autograd.grad(products, probe, views, retain_graph=True)[0].cpu().numpy()
+        if self._vjp is None:
+            cotangent = torch.zeros_like(self.tracked, requires_grad=True)
+            products = torch.autograd.grad(self.tracked, tensors, cotangent, create_graph=True, materialize_grads=True)
+            self._vjp = cotangent, products
+        cotangent, products = self._vjp
+        return torch.autograd.grad(products, cotangent, views, retain_graph=True)[0].cpu().numpy()

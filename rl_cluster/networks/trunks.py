@@ -1,4 +1,4 @@
-"""The torch modules that stand before the dense layers: convolutions or the user's own, then an LSTM."""
+"""The trunk, or features extractor, before the dense layers: a CNN or the user's own module, then an LSTM."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def channels_first(images: Tensor, layout: str) -> Tensor:
 
 
 def convolutions(channels: int, side: int) -> nn.Sequential:
-    if side >= 36:  # The network of Mnih et al. (2015), which needs 36 pixels a side.
+    if side >= 36:  # The Nature CNN of Mnih et al. (2015), which needs 36 pixels a side.
         layers = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
     else:
         layers = [nn.Conv2d(channels, 16, 3, 1 if side < 16 else 2, 1), nn.Conv2d(16, 32, 3, 2, 1)]
@@ -87,28 +87,28 @@ class Trunk(nn.Module):
         if size:
             # Thousands of convolution outputs would saturate the LSTM's gates.
             wide = self.width > 4 * size
-            self.narrow = nn.Sequential(nn.Linear(self.width, 4 * size), nn.ReLU()) if wide else nn.Identity()
+            self.projection = nn.Sequential(nn.Linear(self.width, 4 * size), nn.ReLU()) if wide else nn.Identity()
             self.lstm = nn.LSTMCell(min(self.width, 4 * size), size)
             self.width = self.lstm.input_size + size
             nn.init.orthogonal_(self.lstm.weight_ih)
             nn.init.orthogonal_(self.lstm.weight_hh)
-            nn.init.ones_(self.lstm.bias_hh[size : 2 * size])  # Begin by remembering.
+            nn.init.ones_(self.lstm.bias_hh[size : 2 * size])  # A forget-gate bias of 1 keeps the cell state at first.
 
     def forward(self, features: dict[str, Tensor], state: Any, starts: Tensor | None) -> tuple[Tensor, Any]:
         encoded = self.encoder(features)
         if not self.state_size:
             return encoded, None
-        encoded = self.narrow(encoded)
+        encoded = self.projection(encoded)
         hidden, cell = state.split(self.lstm.hidden_size, 1)
         if starts is None:
             hidden, cell = self.lstm(encoded, (hidden, cell))
-            recalled = hidden
+            outputs = hidden
         else:
             steps = []
             inputs, keeps = encoded.view(*starts.shape, -1), (~starts).float()[..., None]
             for step, keep, resets in zip(inputs, keeps, starts.any(1).tolist(), strict=True):
                 hidden, cell = self.lstm(step, (hidden * keep, cell * keep) if resets else (hidden, cell))
                 steps.append(hidden)
-            recalled = torch.cat(steps)
-        # The observation passes the LSTM by as well, so that what needs no memory is learned as fast as ever.
-        return torch.cat([encoded, recalled], 1), torch.cat([hidden, cell], 1)
+            outputs = torch.cat(steps)
+        # A skip connection around the LSTM, so that what needs no memory is learned as fast as without it.
+        return torch.cat([encoded, outputs], 1), torch.cat([hidden, cell], 1)

@@ -17,33 +17,33 @@ from rl_cluster.policy.policy import Policy
 
 CHECKED_BATCHES = (1, 7, 32)
 TOLERANCE = 1e-5
-# Rounding may turn a choice between logits that are closer than this.
-CLOSE_CALL = 1e-4
+# Rounding may change the argmax of logits that are closer than this.
+NEAR_TIE = 1e-4
 Arrays = dict[str, np.ndarray]
 
 
 def check_session(session: Any, graph: PolicyGraph, policy: Policy) -> None:
-    """The session must also give out the noise that it has drawn, so that the policy can act on the same."""
+    """Raises unless the session acts as the policy does. It must also output its noise, for the policy to reuse."""
     rng, names, drawn = np.random.default_rng(0), [*graph.output_names, *graph.noise], []
     for count in CHECKED_BATCHES:
         inputs = random_inputs(graph, policy.network, count, rng)
         got = dict(zip(names, session.run(names, inputs), strict=True))
         _compare(graph, policy, inputs, got)
         drawn += [np.hstack([got[name] for name in graph.noise])] if graph.noise else []
-    # Two single numbers may be equal by chance.
+    # One repeat is allowed, since two rows of a single number may be equal by chance.
     if drawn and len(np.unique(np.vstack(drawn), axis=0)) < sum(CHECKED_BATCHES) - 1:
         raise RunFailed("ONNX Runtime repeats its random numbers between rows or calls; nothing was written")
 
 
 def _sample(network: Network, leaf: Leaf, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Numbers come from about where training saw them: the bounds of a Box say little."""
+    """Random observations. A Box is sampled from the normaliser's statistics, as its bounds may be far too wide."""
     space, normaliser = copy.deepcopy(leaf.space), network.normaliser
     if not isinstance(space, spaces.Box):
         space.seed(int(rng.integers(2**31)))
         return np.array([space.sample() for _ in range(count)], space.dtype)
-    place: Any = {seen.name: place for seen, place in network.observations.columns}.get(leaf.name)
-    name, place = (leaf.name, ...) if place is None else (VECTOR, place)
-    values = normaliser.shift[name][place] + rng.standard_normal((count, leaf.size)) / normaliser.scale[name][place]
+    columns: Any = {seen.name: columns for seen, columns in network.observations.columns}.get(leaf.name)
+    name, columns = (leaf.name, ...) if columns is None else (VECTOR, columns)
+    values = normaliser.shift[name][columns] + rng.standard_normal((count, leaf.size)) / normaliser.scale[name][columns]
     return values.reshape(count, *leaf.shape).clip(space.low, space.high).astype(space.dtype)
 
 
@@ -56,7 +56,7 @@ def random_inputs(graph: PolicyGraph, network: Network, count: int, rng: np.rand
     return inputs
 
 
-class _Replay:
+class _RecordedNoise:
     """Stands in for the policy's generator, and gives it the numbers that the graph has drawn."""
 
     def __init__(self, got: Arrays) -> None:
@@ -72,15 +72,15 @@ class _Replay:
         return self._got[NORMAL]
 
 
-def _choose(distribution: Distribution, policy: Policy, replay: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The action rows, and which of them stay the same when the logits that won are lowered a little."""
+def _choose(distribution: Distribution, policy: Policy, noise: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The actions, and which are not near ties: those that stay the same if the winning logits drop a little."""
 
     def rows() -> np.ndarray:
-        return distribution.mode() if policy.greedy else distribution.sample(replay, policy.exploration)
+        return distribution.mode() if policy.greedy else distribution.sample(noise, policy.exploration)
 
     chosen = rows()
     won = np.arange(distribution.logits.shape[2]) == chosen[:, : distribution.groups, None]
-    distribution.logits = distribution.logits - CLOSE_CALL * won
+    distribution.logits = distribution.logits - NEAR_TIE * won
     return chosen, (rows() == chosen).all(1)
 
 
@@ -92,22 +92,22 @@ def _compare(graph: PolicyGraph, policy: Policy, inputs: Arrays, got: Arrays) ->
         flags = np.hstack([inputs[name].reshape(len(inputs[name]), -1) for name in graph.masks])
         features[MASK] = actions.legal(flags, acting=False)
     outputs = network.forward(features, Memory(inputs["state"]) if "state" in inputs else None, critic=False)
-    chosen, clear = _choose(outputs.policy, policy, _Replay(got))
+    chosen, clear = _choose(outputs.policy, policy, _RecordedNoise(got))
     wanted = actions.decode(chosen)
-    # Each output, what it should be, the rows to compare, and the absolute and relative slack.
+    # Each output, what it should be, the rows to compare, and the absolute and relative tolerance.
     checks: list[Any] = [("next_state", outputs.state, ..., TOLERANCE, TOLERANCE)] if "state" in inputs else []
     for leaf in actions.leaves:
         name = graph.port(leaf, "action")
         if span := actions.ranges.get(leaf.path):
-            slack = TOLERANCE * np.maximum(span.scale, 1).reshape(leaf.shape) + span.whole
-            checks.append((name, wanted[leaf.path], ..., slack, max(TOLERANCE, _rounding(leaf))))
+            atol = TOLERANCE * np.maximum(span.scale, 1).reshape(leaf.shape) + span.integer
+            checks.append((name, wanted[leaf.path], ..., atol, max(TOLERANCE, _machine_epsilon(leaf))))
         else:
             checks.append((name, wanted[leaf.path], clear, 0, 0))
-    for name, expected, rows, slack, relative in checks:
+    for name, expected, rows, atol, rtol in checks:
         gaps = np.abs(got[name].astype(float) - expected)[rows]
-        if not (gaps <= slack + relative * np.abs(expected[rows].astype(float))).all():
+        if not (gaps <= atol + rtol * np.abs(expected[rows].astype(float))).all():
             raise RunFailed(f"ONNX Runtime's {name} is {gaps.max():.3g} from the trained policy's; nothing was written")
 
 
-def _rounding(leaf: Leaf) -> float:
+def _machine_epsilon(leaf: Leaf) -> float:
     return float(np.finfo(leaf.space.dtype).eps) if leaf.space.dtype.kind == "f" else 0

@@ -20,14 +20,14 @@ SMALLEST_UNIFORM = 2.0**-24
 class PolicyGraph(nn.Module):
     """Takes tensors in the order of `input_names` and then `noise`, a row for each observation.
 
-    The policy's network must be under torch.
+    The policy must have been loaded with `use_torch=True`.
     """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         network, self.exploration = policy.network, policy.exploration
         self.observations, self.actions, self.tower = network.observations, network.actions, network.towers[0]
-        self.trunk = self.tower.trunk  # The exporter finds weights through attributes.
+        self.trunk = self.tower.trunk  # torch's exporter finds weights only through attributes.
         source, recurrent = network.architecture.mask_source, self.tower.state_size > 0
         # The inputs that together make the mask: the shape of a row, and the type.
         self.masks: dict[str, tuple[tuple[int, ...], Any]] = {MASK: ((self.actions.mask_size,), bool)} if source else {}
@@ -59,21 +59,21 @@ class PolicyGraph(nn.Module):
             numbers = numbers + torch.tensor(self.std) * inputs[NORMAL]
         parts = [numbers.double()] if self.actions.numbers else []
         if split:
-            parts.insert(0, self._choices(outputs[:, :split], inputs).double())
+            parts.insert(0, self._discrete_actions(outputs[:, :split], inputs).double())
         rows = torch.cat(parts, 1)
-        actions = [self._decoded(leaf, rows[:, place]) for leaf, place in self.actions.columns]
+        actions = [self._decoded(leaf, rows[:, part]) for leaf, part in self.actions.columns]
         return (*actions, state) if self.tower.state_size else tuple(actions)
 
     def _encoded(self, leaf: Leaf, values: Tensor) -> Tensor:
         values = values.reshape(values.shape[0], leaf.size)
         if leaf.name not in self.observations.one_hot:
             return values.float()
-        firsts, counts = self.observations.one_hot[leaf.name]
-        owners = np.repeat(np.arange(leaf.size), counts)
-        meanings = np.concatenate([first + np.arange(count) for first, count in zip(firsts, counts, strict=True)])
-        return (values.long().index_select(1, torch.tensor(owners)) == torch.tensor(meanings)).float()
+        starts, counts = self.observations.one_hot[leaf.name]
+        elements = np.repeat(np.arange(leaf.size), counts)
+        categories = np.concatenate([start + np.arange(count) for start, count in zip(starts, counts, strict=True)])
+        return (values.long().index_select(1, torch.tensor(elements)) == torch.tensor(categories)).float()
 
-    def _choices(self, logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    def _discrete_actions(self, logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         exists = self.actions.exists.ravel()
         legal = torch.tensor(exists)
         if self.masks:
@@ -85,7 +85,7 @@ class PolicyGraph(nn.Module):
         return logits.reshape(-1, self.actions.groups, self.actions.options).argmax(-1)
 
     def _with_noise(self, logits: Tensor, uniform: Tensor) -> Tensor:
-        """The highest of these is a sample, as in `Distribution.sample`."""
+        """The Gumbel-max trick: the argmax of the result is a sample, as in `Distribution.sample`."""
         gumbel = -torch.log(-torch.log(uniform[:, 1:].clamp(SMALLEST_UNIFORM, 1 - SMALLEST_UNIFORM)))
         if not self.exploration:
             return logits + gumbel

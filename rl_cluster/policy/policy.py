@@ -10,7 +10,7 @@ from rl_cluster.envs.spaces import check_tuples
 from rl_cluster.errors import JobError, NonFinite
 from rl_cluster.maths.moments import Statistics
 from rl_cluster.networks.dense import Memory
-from rl_cluster.networks.distribution import Distribution, Exploration
+from rl_cluster.networks.distribution import Exploration
 from rl_cluster.networks.network import Network
 from rl_cluster.networks.normaliser import return_scale
 
@@ -27,7 +27,7 @@ class Policy:
         seed: int | None = None,
         greedy: bool = True,
     ) -> None:
-        self.greedy = greedy  # How `act` chooses, unless it is told.
+        self.greedy = greedy  # The default for `act`; Stable-Baselines3 calls it `deterministic`.
         self.network, self.statistics, self.exploration = network, statistics, exploration
         self.observation_space = network.architecture.observation_space
         self.action_space = network.architecture.action_space
@@ -52,11 +52,8 @@ class Policy:
         outputs = self.network.forward(features, memory, critic=memory is not None)
         self._state = outputs.state
         greedy = self.greedy if greedy is None else greedy
-        rows = outputs.policy.mode() if greedy else self.sample(outputs.policy)
+        rows = outputs.policy.mode() if greedy else outputs.policy.sample(self.rng, self.exploration)
         return self.network.actions.each(rows)[0] if single else self.network.actions.stacked(rows)
-
-    def sample(self, distribution: Distribution) -> np.ndarray:
-        return distribution.sample(self.rng, self.exploration)
 
     def value(self, observation: Any) -> Any:
         """The critic's estimate, in the environment's own units. The recurrent state stays as it is."""
@@ -77,14 +74,14 @@ class Policy:
             raise JobError(f"the batch size went from {len(self._state)} to {count}; call reset() first")
         return Memory(self._state)
 
-    def _fits(self, observation: Any) -> bool:
+    def _is_single(self, observation: Any) -> bool:
         try:
             return all(leaf.pick(observation).shape == leaf.shape for leaf in self.network.observations.leaves)
         except JobError:
             return False
 
     def _is_list(self, observation: Any) -> bool:
-        return isinstance(observation, list) and len(observation) > 0 and self._fits(observation[0])
+        return isinstance(observation, list) and len(observation) > 0 and self._is_single(observation[0])
 
     def _features(self, observation: Any) -> tuple[Features, bool]:
         codec, single = self.network.observations, False
@@ -110,8 +107,8 @@ class Policy:
             if all(MASK in item for item in items):
                 mask = [item[MASK] for item in items] if items is observation else observation[MASK]
         if mask is None:
-            home = {"info": "info['action_mask']", "method": "env.action_masks()"}.get(str(source), "the mask")
-            raise JobError(f"this policy was trained with an action mask: pass {home} as action_mask")
+            where = {"info": "info['action_mask']", "method": "env.action_masks()"}.get(str(source), "the mask")
+            raise JobError(f"this policy was trained with an action mask: pass {where} as action_mask")
         masks = [flat_mask(mask)] if single else stacked_masks(mask)
         if len(masks) != count:
             raise JobError(f"action_mask has {len(masks)} rows for {count} observations")

@@ -119,7 +119,7 @@ def effects(rows: list[Row], rank_by: str) -> Iterable[Chart]:
         else:
             xs = np.array([levels.index(value if numeric else text(value)) for value in values])
             names = [f"{level:g}" if numeric else level[:24] for level in levels]
-            slanted = {} if numeric else {"rotation": 30, "ha": "right"}
+            slanted: dict[str, Any] = {} if numeric else {"rotation": 30, "ha": "right"}
             axes.set_xticks(range(len(levels)), names, **slanted)
             for x in set(xs[finished]):
                 axes.hlines(scores[finished & (xs == x)].mean(), x - 0.25, x + 0.25, color="#222")

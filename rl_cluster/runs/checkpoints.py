@@ -1,6 +1,7 @@
 """Checkpoints: a folder of safetensors and JSON, which appears whole or not at all."""
 
 import json
+import re
 import shutil
 import zlib
 from pathlib import Path
@@ -25,7 +26,7 @@ class Checkpoint(NamedTuple):
     path: Path
     architecture: Architecture
     snapshot: Snapshot
-    skipped: list[str]  # What was wrong with each newer one.
+    skipped: list[str]  # Why each newer checkpoint could not be read.
 
 
 def _saved(run: Path, kind: str) -> list[Path]:
@@ -43,7 +44,7 @@ def has_checkpoint(run: Path, kind: str = "latest") -> bool:
 
 
 def serials(run: Path, kind: str) -> list[int]:
-    """A kept checkpoint's serial number is the steps at which it was due."""
+    """In ascending order. A kept checkpoint's serial number is the step count at which it was due."""
     return sorted(map(_serial, _saved(run, kind)))
 
 
@@ -76,7 +77,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) -> Checkpoint:
-    """The newest one that is whole, or the one with that serial number."""
+    """The newest undamaged checkpoint of that kind, or the one with that serial number."""
     saved = _saved(run, kind)
     skipped: list[str] = []
     for path in [path for path in saved if serial in (None, _serial(path))]:
@@ -108,12 +109,9 @@ def _read(path: Path) -> tuple[Architecture, Snapshot]:
         raise ValueError(f"{ARRAYS} does not match its checksum")
     arrays = safetensors.numpy.load(content)
     rule = {name.removeprefix("rule/"): array for name, array in arrays.items() if name.startswith("rule/")}
-    stems = [name.removesuffix("/size") for name in arrays if name.startswith("statistics/") and name.endswith("/size")]
-    statistics = {
-        stem.removeprefix("statistics/"): Moments(
-            float(arrays[f"{stem}/size"]), arrays[f"{stem}/mean"], arrays[f"{stem}/variance"]
-        )
-        for stem in stems
-    }
+    statistics = {}
+    for name in (found[1] for key in arrays if (found := re.fullmatch("statistics/(.*)/size", key))):
+        size, mean, variance = (arrays[f"statistics/{name}/{part}"] for part in ("size", "mean", "variance"))
+        statistics[name] = Moments(float(size), mean, variance)
     del record["format"]
     return Architecture.from_json(record.pop("architecture")), Snapshot(arrays["weights"], statistics, rule, record)

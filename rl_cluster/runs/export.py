@@ -40,10 +40,9 @@ def export(
     file = Path(onnx)
     wanted = Wanted.of(best, latest, checkpoint)
     trunks = {"network.trunk": trunk, "network.trunk_kwargs": trunk_kwargs}
-    for problem in (
-        settle(Path(path).absolute(), {key: part for key, part in trunks.items() if part}) if wanted.is_best else ()
-    ):
-        warnings.warn(problem, stacklevel=2)
+    if wanted.is_best:
+        for problem in settle(Path(path).absolute(), {key: part for key, part in trunks.items() if part}):
+            warnings.warn(problem, stacklevel=2)
     chosen, workdir = open_selection(path, wanted, trunk, trunk_kwargs)
     if file.is_dir() or not file.parent.is_dir():
         raise JobError(f"cannot write {file}: it should be a file in a folder that exists")
@@ -74,7 +73,7 @@ def export(
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and on packages that we do not use."""
+    """Silences torch's exporter, which warns about its own internals and about packages that we do not use."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -114,7 +113,7 @@ def _converted(graph: "PolicyGraph", example: dict[str, np.ndarray]) -> Any:
 
 
 def _draw_noise_inside(model: Any, graph: "PolicyGraph") -> list[Any]:
-    """Puts random nodes, with a row for each observation, in the place of the noise inputs. Returns those inputs."""
+    """Puts random nodes, with a row for each observation, in place of the noise inputs. Returns those inputs."""
     from onnx.helper import make_node
 
     ports = [model.graph.input.pop() for _ in graph.noise]
@@ -127,6 +126,6 @@ def _draw_noise_inside(model: Any, graph: "PolicyGraph") -> list[Any]:
             make_node("ConstantOfShape", [f"{name}.shape"], [f"{name}.zeros"]),
             make_node(f"{name}Like", [f"{name}.zeros"], [name]),
         ]
-    for place, node in enumerate(nodes):
-        model.graph.node.insert(place, node)
+    for index, node in enumerate(nodes):
+        model.graph.node.insert(index, node)
     return ports

@@ -9,7 +9,7 @@ from typing import Any
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import READ_BITS, dump_job, mode_of_copy, readers_outside
 
-# It goes with shipped code, since neither Ray nor a store keeps the modes of folders, and a fetch sees only files.
+# This file lists the folders of shipped code. Ray and stores keep no folder modes, and a fetch sees only files.
 FOLDER_MODES = ".rl-cluster-folders.json"
 
 
@@ -24,7 +24,7 @@ def write_durably(path: Path, content: bytes, mode: int = 0o666) -> None:
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.unlink(missing_ok=True)  # One that a crash left would keep its own mode.
+        partial.unlink(missing_ok=True)  # A leftover from a crash would keep its own mode.
         write_durably(partial, content.encode() if isinstance(content, str) else content, mode)
         partial.replace(path)
     finally:
@@ -38,14 +38,18 @@ def write_settings(path: Path, settings: dict[str, Any]) -> None:
     write_atomically(path, dump_job(settings), mode_of_copy(settings) & (earlier | 0o600) & reachable)
 
 
+def set_mode(path: Path, mode: int) -> None:
+    with contextlib.suppress(PermissionError):  # Some mounts have no modes.
+        path.chmod(mode & 0o777)
+
+
 def restore_folders(code: Path, modes: Path | None = None) -> None:
-    """Makes the empty folders of shipped code, and gives folders their modes. We stay able to remove them."""
+    """Makes the empty folders of shipped code and restores folder modes, always with full access for the owner."""
     modes = modes or code / FOLDER_MODES
     for name, mode in (read_json(modes) if modes.is_file() else {}).items():
         if code.resolve() in (folder := (code / name).resolve()).parents:
             folder.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(PermissionError):  # Some mounts have no modes.
-                folder.chmod(mode & 0o777 | 0o700)
+            set_mode(folder, mode | 0o700)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

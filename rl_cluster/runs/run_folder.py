@@ -15,7 +15,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import mode_of_copy, plain
 from rl_cluster.runs.files import as_json, read_json, write_atomically, write_settings
 from rl_cluster.runs.storage import movable
-from rl_cluster.variables import redacted, shown
+from rl_cluster.secrecy import redacted, shown
 
 JOB, METRICS, SUMMARY = "job.yaml", "metrics.jsonl", "summary.json"
 RUN_FILES = (JOB, METRICS, SUMMARY, "checkpoints", "tensorboard")
@@ -80,7 +80,7 @@ def read_summary(path: Path) -> dict[str, Any]:
 def write_job(path: Path, job: Job) -> None:
     settings = plain(job)
     write_settings(path / JOB, movable(settings, path / JOB, path))
-    if job.network.trunk_kwargs:  # Every checkpoint holds a copy of them.
+    if job.network.trunk_kwargs:  # Checkpoints hold them too, so they are as private as the job.
         mode = mode_of_copy(settings)
         (path / "checkpoints").mkdir(mode | (mode & 0o444) >> 2, exist_ok=True)
 
@@ -90,7 +90,7 @@ def write_summary(path: Path, summary: dict[str, Any]) -> None:
 
 
 def _without_secrets(value: Any, key: str = "") -> Any:
-    """Only prose and settings change: programs read the other text, whatever a variable happens to hold."""
+    """Masks secrets in messages and settings only. Programs read the other text, so it must stay as it is."""
     if key == "values":
         return shown(value)
     if isinstance(value, dict):
@@ -104,7 +104,7 @@ class MetricsLog:
     """Appends to metrics.jsonl and to a TensorBoard event file."""
 
     def __init__(self, path: Path, steps: int) -> None:
-        """Lines past `steps` go: they describe training that a restart from a checkpoint has undone."""
+        """Drops the lines past `steps`: they describe training that a restart from a checkpoint has undone."""
         self.path, self._start = path, steps
         kept = [row for row in read_metrics(path) if row["steps"] <= steps]
         write_atomically(path / METRICS, "".join(map(as_json, kept)))

@@ -37,7 +37,7 @@ class Selection(NamedTuple):
 
 
 def _final_evaluation(run: Path) -> str:
-    with contextlib.suppress(JobError):  # Its checkpoints are all that a policy needs.
+    with contextlib.suppress(JobError):  # A run without a readable summary still has a usable policy.
         return read_summary(run).get("final_evaluation", "done")
     return "done"
 
@@ -75,13 +75,13 @@ def select_checkpoint(run: Path, wanted: Wanted) -> Selection:
 
 
 def _kept(run: Path, steps: int) -> Checkpoint:
-    """By its multiple of `keep_every_steps`, or by its own count, which is a little more."""
+    """Finds a kept checkpoint by the step at which it was due, or by its real step count, which is a little more."""
     kept = serials(run, "kept")
-    if place := bisect.bisect_right(kept, steps):
-        checkpoint = load_checkpoint(run, "kept", kept[place - 1])
-        if steps in (kept[place - 1], checkpoint.snapshot.record["steps"]):
+    if index := bisect.bisect_right(kept, steps):
+        checkpoint = load_checkpoint(run, "kept", kept[index - 1])
+        if steps in (kept[index - 1], checkpoint.snapshot.record["steps"]):
             return checkpoint
-    load_checkpoint(run)  # A folder that is no run has a plainer error.
-    nearest = ", ".join(map(str, kept[max(0, place - 5) : place + 5]))
+    load_checkpoint(run)  # Raises a plainer error if the folder is not a run at all.
+    nearest = ", ".join(map(str, kept[max(0, index - 5) : index + 5]))
     advice = f"the nearest are at {nearest}" if kept else "a run keeps them only with keep_every_steps"
     raise JobError(f"{run} has no checkpoint that was kept at {steps} steps; {advice}")

@@ -12,7 +12,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def accept_sigterm() -> None:
-    """An embedded Ray's processes block it. The user's code, and the processes that it starts, must not."""
+    """Unblocks SIGTERM, which an embedded Ray's processes block, for the user's code and its child processes."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
@@ -28,12 +28,12 @@ class StopRequest:
         self._seen = 0
 
     def say(self, line: str) -> None:
-        """Prints progress. Once that fails, it is discarded, so that no print can get in the way of saving."""
+        """Prints progress. If that fails, all later output is discarded, so that no print can prevent saving."""
         try:
             print(line, file=sys.stderr, flush=True)
         except OSError as error:
             discard_output(sys.stderr)
-            # A reader that has left wants no more. A terminal that has gone sends SIGHUP, if the run is meant to end.
+            # A closed pipe stops the run. A closed terminal does so only by SIGHUP, which nohup ignores.
             if isinstance(error, BrokenPipeError):
                 self._handle(signal.SIGPIPE, None)
 
@@ -48,7 +48,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[StopRequest]:
-    """The third signal raises KeyboardInterrupt, for code that never comes back to look."""
+    """Turns signals into a StopRequest. The third raises KeyboardInterrupt, for code that never checks the request."""
     request = StopRequest()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

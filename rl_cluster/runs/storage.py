@@ -1,4 +1,4 @@
-"""Run folders that are elsewhere: what belongs in a copy of one, and how it is copied home."""
+"""Remote run folders: which files belong in a copy of one, and how to fetch it."""
 
 import hashlib
 import os
@@ -12,15 +12,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.job_file import dump_job, read_settings
-from rl_cluster.runs.files import write_atomically
+from rl_cluster.job_file import PATH_KEYS, dump_job, read_settings
+from rl_cluster.runs.files import restore_folders, set_mode, write_atomically
 from rl_cluster.runs.store import Stored
 
 CODE = "code"  # The folder of a submitted run that holds the user's files.
-RECEIPT = ".fetched"  # The run's name, then a line for each file as it was fetched.
-PATH_KEYS = ("workdir", "init_from")
-READERS = 8  # A sweep has thousands of small files, and each costs a round trip.
-PROGRAM_STARTS = (b"#!", b"\x7fELF")
+RECEIPT = ".fetched"  # The manifest of a fetch: the run's name, then each file's checksum.
+READ_THREADS = 8  # A sweep has thousands of small files, and each costs a round trip.
+EXECUTABLE_MAGIC = (b"#!", b"\x7fELF")
 T = TypeVar("T")
 
 
@@ -33,27 +32,25 @@ class Source(Protocol):
         """Raises FileNotFoundError if the file has gone."""
 
 
-class Saved(NamedTuple):
-    """A checkpoint's folder."""
-
+class CheckpointFolder(NamedTuple):
     run: str  # Empty, or a trial's folder with its slash.
     kind: str
     serial: int
     path: str
 
 
-def checkpoint_of(file: str) -> Saved | None:
+def checkpoint_of(file: str) -> CheckpointFolder | None:
     found = re.match(rf"(?!{CODE}/)((|[^/]+/)checkpoints/(\w+)-(\d+))/", file)
-    return Saved(found[2], found[3], int(found[4]), found[1]) if found else None
+    return CheckpointFolder(found[2], found[3], int(found[4]), found[1]) if found else None
 
 
 def is_partial(file: str) -> bool:
-    """Whether a write that never ended has left it."""
+    """Whether the file is the leftover of an interrupted write."""
     return bool(re.search(r"(^|/)\.([^/]*\.)?partial$", file) or re.match(rf"(?!{CODE}/).*\.partial(/|$)", file))
 
 
 def worth_copying(files: Iterable[str]) -> list[str]:
-    """Without locks and whatever is half written. Checkpoints come first, so the metrics reach at least as far."""
+    """Drops locks and half-written files. Checkpoints come first, so the copied metrics reach at least as far."""
     visible = (file for file in files if file.startswith(f"{CODE}/") or "/." not in f"/{file}")
     found = {file: checkpoint_of(file) for file in visible if not is_partial(file)}
     parts = Counter(found.values())  # A whole checkpoint has its arrays and its record.
@@ -61,8 +58,8 @@ def worth_copying(files: Iterable[str]) -> list[str]:
     return sorted(whole, key=lambda file: (not found[file], file))
 
 
-def _inventory(folder: Path, paths: list[Path] | None = None) -> Iterator[str]:
-    """A line for each file, but for those that our own commands make afresh."""
+def _checksums(folder: Path, paths: list[Path] | None = None) -> Iterator[str]:
+    """A checksum line for each file, except those that our own commands make afresh."""
     for path in paths or folder.rglob("*"):
         name = path.relative_to(folder)
         if path.is_file() and "__pycache__" not in name.parts and path.name not in (RECEIPT, ".lock", "report.html"):
@@ -75,12 +72,12 @@ def _untouched_copy_of(folder: Path) -> str | None:
     if not (folder / RECEIPT).is_file():
         return None
     name, *fetched = (folder / RECEIPT).read_text().split("\n")
-    return name if set(fetched).issuperset(_inventory(folder)) else None
+    return name if set(fetched).issuperset(_checksums(folder)) else None
 
 
 @contextmanager
 def keeping_receipt(run: Path) -> Iterator[None]:
-    """A later fetch may replace the summary and checkpoints that the block writes, if the copy was untouched before."""
+    """If a fetched run is untouched, records what the block writes in its receipt, so a later fetch may replace it."""
     run = run.resolve()
     copy = run if (run / RECEIPT).is_file() else run.parent  # A trial's receipt is its sweep's.
     untouched = None
@@ -89,16 +86,16 @@ def keeping_receipt(run: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # Anything else, such as a video, is the user's. Without a new receipt, a fetch is merely refused.
+        # Only the summary and checkpoints are recorded; a video is the user's. If this fails, a fetch is refused.
         with suppress(OSError):
             if untouched:
-                ours = _inventory(copy, [run / "summary.json", *run.glob("checkpoints/*/*")])
+                ours = _checksums(copy, [run / "summary.json", *run.glob("checkpoints/*/*")])
                 lines = dict.fromkeys([*(copy / RECEIPT).read_text().split("\n"), *ours])
                 write_atomically(copy / RECEIPT, "\n".join(lines))
                 (copy / RECEIPT).chmod(0o600)
 
 
-def copy_home(source: Source, out: Path) -> None:
+def fetch_run(source: Source, out: Path) -> None:
     """Makes `out` a whole copy of the run, or leaves it as it was. Replaces only an untouched earlier copy."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())) and _untouched_copy_of(out) != source.name:
         raise JobError(f"{out} holds files that fetching would overwrite; choose another --out")
@@ -111,14 +108,15 @@ def copy_home(source: Source, out: Path) -> None:
             for path in [*copy.rglob("job.yaml"), *copy.glob("best*.yaml")]:
                 if not path.is_relative_to(copy / CODE):
                     _point_at_code(path, copy, source.name)
-            (copy / RECEIPT).write_text("\n".join([source.name, *_inventory(copy)]))
+            (copy / RECEIPT).write_text("\n".join([source.name, *_checksums(copy)]))
             _copy_modes(source, copy)
             with suppress(FileNotFoundError):
-                _set_mode(copy, copy.stat().st_mode & (out.stat().st_mode | 0o700))
+                set_mode(copy, copy.stat().st_mode & (out.stat().st_mode | 0o700))
                 out.rename(Path(scratch, "earlier"))
             copy.rename(out)
     except OSError as error:
         raise RunFailed(f"cannot copy {source.name} to {out}: {error}") from None
+    restore_folders(out / CODE)
 
 
 def _copy_modes(source: Source, copy: Path) -> None:
@@ -127,19 +125,14 @@ def _copy_modes(source: Source, copy: Path) -> None:
     known = source.modes(list(paths)) if isinstance(source, Stored) else {}
     for name, path in paths.items():
         if path.is_dir():
-            _set_mode(path, known.get(name, 0) | 0o700)
+            set_mode(path, known.get(name, 0) | 0o700)
         else:
             with path.open("rb") as file:
-                _set_mode(path, known.get(name, 0o700 if file.read(4).startswith(PROGRAM_STARTS) else 0o600))
-
-
-def _set_mode(path: Path, mode: int) -> None:
-    with suppress(PermissionError):  # Some mounts have no modes.
-        path.chmod(mode & 0o777)
+                set_mode(path, known.get(name, 0o700 if file.read(4).startswith(EXECUTABLE_MAGIC) else 0o600))
 
 
 def _download(source: Source, copy: Path) -> None:
-    """A live run may drop a checkpoint meanwhile. Then it goes round again, for what can have changed."""
+    """Downloads every file. If a live run deletes a checkpoint meanwhile, lists again and fetches what changed."""
     have: set[str] = set()
 
     def fetch(file: str) -> None:
@@ -156,17 +149,17 @@ def _download(source: Source, copy: Path) -> None:
             raise JobError(f"{source.name} has no run folder: there is no such job, or it has not started")
         for file in have.difference(files):
             (copy / file).unlink(missing_ok=True)
-            with suppress(OSError):  # Until it is empty.
+            with suppress(OSError):  # Fails until the folder is empty.
                 (copy / file).parent.rmdir()
         with suppress(FileNotFoundError):
-            read_together(source, fetch, [file for file in files if not (file in have and checkpoint_of(file))])
+            read_in_parallel(source, fetch, [file for file in files if not (file in have and checkpoint_of(file))])
             return
     raise RunFailed(f"{source.name} replaces its checkpoints faster than they download; fetch it when it has ended")
 
 
-def read_together(source: Source, read: Callable[[str], T], files: list[str]) -> list[T]:
+def read_in_parallel(source: Source, read: Callable[[str], T], files: list[str]) -> list[T]:
     """Calls `read` on several files at a time."""
-    with ThreadPoolExecutor(READERS) as pool:
+    with ThreadPoolExecutor(READ_THREADS) as pool:
         try:
             return list(pool.map(read, files))
         except (KeyboardInterrupt, SystemExit):

@@ -1,4 +1,4 @@
-"""A folder in storage that pyarrow knows. No call waits for ever, and no message holds a secret."""
+"""A run folder on any file system that pyarrow supports. Every call has a timeout, and no message holds a secret."""
 
 import math
 import os
@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.variables import expanded, redacted
+from rl_cluster.secrecy import redacted
+from rl_cluster.variables import expanded
 
-PATIENCE_SECONDS = 30.0
-PATIENCE_BYTES = 10_000_000  # A call may take as long again for each of these that it moves.
-LISTED_BYTES = 1000  # Listing a file counts as moving so many.
+TIMEOUT_SECONDS = 30.0
+BYTES_PER_TIMEOUT = 10_000_000  # A call gets one more timeout for every this many bytes that it moves.
+LISTED_BYTES = 1000  # For the timeout, listing one file counts as moving this many bytes.
 # Azure takes every option that it does not know as part of a token, so only these are known to be no secret.
 PUBLIC_OPTIONS = (
     r"region|location|scheme|endpoint_override|project_id|retry_limit_seconds|smart_defaults|allow_\w+"
@@ -29,8 +30,8 @@ PUBLIC_OPTIONS = (
 )
 
 
-class NoAnswer(TimeoutError, RunFailed):
-    """The store has frozen, or the time to wait for it is over."""
+class StoreTimeout(TimeoutError, RunFailed):
+    """The store did not answer within the timeout."""
 
 
 class Entry(NamedTuple):
@@ -43,7 +44,7 @@ def refuse_password(text: str | None) -> None:
     written = re.sub(r"\$\{\w+\}", "", text or "")
     place, _, query = (written.replace("#", "?", 1) if "://" in written else written).partition("?")
     secret = None
-    # A secret key may hold slashes, which hide it from a URI parser. Only a port looks the same.
+    # A URI parser misses a secret key that holds slashes, so any `:…@` counts, except after an HDFS port.
     if re.match(r"(?!(hdfs|viewfs)://[^/:]*:\d+/)([\w+]+:/+)?+[^/:]*:.+@", place) or "@" in unquote(query):
         secret = "a password"
     elif re.match(r"(?!abfs|hdfs|viewfs)[\w+]+://(?!anonymous@)[^/:@]+@", place):
@@ -51,7 +52,7 @@ def refuse_password(text: str | None) -> None:
     elif "://" in place or "=" in query:
         for key, equals, value in (option.partition("=") for option in re.split("[&;#?]", query)):
             if (value or (key and not (equals and key.isalpha()))) and not re.fullmatch(PUBLIC_OPTIONS, key):
-                # What stands before the sign could itself be a token.
+                # The option's name is shown only if it cannot itself be a token.
                 named = value.strip("=") and re.fullmatch(r"[A-Za-z_-]{1,24}", key)
                 secret = f"a password, signature or token{f' (the option {key})' if named else ''}"
     if secret:
@@ -62,13 +63,13 @@ def refuse_password(text: str | None) -> None:
 
 
 class _Process:
-    """Answers one request at a time."""
+    """A child process that runs store_process.py, and answers one request at a time."""
 
     def __init__(self, uri: str, name: str) -> None:
         self.connection, theirs = Pipe()
         script = Path(__file__).with_name("store_process.py")
         with theirs:
-            # Its own session keeps Ctrl-C from it. The URI goes through the pipe, since anyone can read arguments.
+            # A new session shields it from Ctrl-C. The URI goes by the pipe, since any user can read arguments.
             self._child = subprocess.Popen(
                 [sys.executable, "-P", script, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
@@ -90,37 +91,37 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
 class Stored:
     """The run folder at the URI that `text` gives, or the one called `name` under it.
 
-    `patience` tells how long a call may wait, and is asked again while it waits.
+    `timeout` returns how many seconds a call may wait. It is called again during the wait, so it can shrink.
     """
 
-    def __init__(self, text: str, name: str = "", patience: Callable[[], float] = lambda: PATIENCE_SECONDS) -> None:
+    def __init__(self, text: str, name: str = "", timeout: Callable[[], float] = lambda: TIMEOUT_SECONDS) -> None:
         refuse_password(text)
         self.text, self._uri = text, expanded(text, "storage")
-        self._under, self.patience = name, patience
+        self._subfolder, self.timeout = name, timeout
         self._idle: list[_Process] = []
         self._listed: dict[str, Entry] = {}
         self.name: str
         self.local_path: Path | None
         try:
-            self.name, self.local_path = self._ask("place")
-        except NoAnswer as error:
+            self.name, self.local_path, self.lacks_parent = self._ask("locate")
+        except StoreTimeout as error:
             raise JobError(f"storage: cannot open {text}: {error}") from None
         except OSError as error:
             raise JobError(f"storage: expected an absolute path, or a URI like s3://bucket/runs: {error}") from None
 
     def _ask(self, request: str, *arguments: Any, size: int = 0) -> Any:
-        if self.patience() <= 0:
-            raise NoAnswer("the time to wait for it is over")
+        if self.timeout() <= 0:
+            raise StoreTimeout("the time to wait for it is over")
         try:
             process = self._idle.pop()
         except IndexError:
-            process = _Process(self._uri, self._under)
+            process = _Process(self._uri, self._subfolder)
         try:
             process.connection.send((request, arguments))
             began = time.monotonic()
             while not process.connection.poll(0.1):
-                if (waited := time.monotonic() - began) > self.patience() * (1 + size / PATIENCE_BYTES):
-                    raise NoAnswer(f"it gave no answer in {math.ceil(waited)} s")
+                if (waited := time.monotonic() - began) > self.timeout() * (1 + size / BYTES_PER_TIMEOUT):
+                    raise StoreTimeout(f"it gave no answer in {math.ceil(waited)} s")
             failure, answer = process.connection.recv()
         except BaseException as error:
             process.end()
@@ -134,13 +135,9 @@ class Stored:
 
     def close(self) -> None:
         """Ends every call, in whichever thread it waits."""
-        self.patience = lambda: 0
+        self.timeout = lambda: 0
         while self._idle:
             self._idle.pop().end()
-
-    def lacks_parent(self) -> bool:
-        """Whether it is a path in a folder that does not exist."""
-        return self._ask("lacks_parent")
 
     def listing(self, recursive: bool = True) -> dict[str, Entry]:
         found = self._ask("listing", recursive, size=recursive * LISTED_BYTES * len(self._listed))
@@ -156,7 +153,7 @@ class Stored:
             raise JobError(f"storage: cannot read {self.text}: {error}") from None
 
     def modes(self, paths: list[str]) -> dict[str, int]:
-        """Empty if the store keeps none."""
+        """The permissions of each path. Empty if the store keeps none."""
         return self._ask("modes", paths, size=LISTED_BYTES * len(paths))
 
     def read(self, file: str) -> bytes:

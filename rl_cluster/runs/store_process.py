@@ -23,20 +23,19 @@ class Folder:
     """The folder called `name` under `uri`. Each method is a request that `Stored` can make."""
 
     def __init__(self, uri: str, name: str) -> None:
-        self._disk, base = fs.FileSystem.from_uri(uri)
+        self._filesystem, base = fs.FileSystem.from_uri(uri)
         self._base, self._root = Path(base), Path(base, name)
-        self._local = self._disk.type_name == "local"
+        self._local = self._filesystem.type_name == "local"
 
-    def place(self) -> tuple[str, Path | None]:
-        """Its name, and its real path if it is on a mounted disk."""
-        return self._root.name, self._root.resolve() if self._local else None
-
-    def lacks_parent(self) -> bool:
-        return self._local and not self._base.parent.is_dir()
+    def locate(self) -> tuple[str, Path | None, bool]:
+        """The folder's name; and on a mounted disk, its real path and whether the folder above `uri` is missing."""
+        if not self._local:
+            return self._root.name, None, False
+        return self._root.name, self._root.resolve(), not self._base.parent.is_dir()
 
     def listing(self, recursive: bool) -> dict[str, tuple[int, int]]:
-        found = self._disk.get_file_info(fs.FileSelector(str(self._root), allow_not_found=True, recursive=recursive))
-        files = (item for item in found if item.is_file)
+        selector = fs.FileSelector(str(self._root), allow_not_found=True, recursive=recursive)
+        files = (item for item in self._filesystem.get_file_info(selector) if item.is_file)
         return {str(PurePosixPath(item.path).relative_to(self._root)): (item.size, item.mtime_ns) for item in files}
 
     def modes(self, paths: list[str]) -> dict[str, int]:
@@ -47,27 +46,27 @@ class Folder:
         return modes
 
     def read(self, file: str) -> bytes:
-        with self._disk.open_input_stream(str(self._root / file), compression=None) as stream:
+        with self._filesystem.open_input_stream(str(self._root / file), compression=None) as stream:
             return stream.read()
 
     def write(self, file: str, content: bytes, modes: dict[str, int]) -> None:
         path = self._root / file
         if self._local:
             self._write_locally(file, content, modes)
-        elif self._disk.type_name in OBJECT_STORES:
+        elif self._filesystem.type_name in OBJECT_STORES:
             try:
                 self._put(path, content)
-            except OSError:  # The URI may allow us to make the bucket. If not, this names what is missing.
-                self._disk.create_dir(str(path.parent))
+            except OSError:  # The bucket may be missing. This makes it if the URI allows, or raises a clearer error.
+                self._filesystem.create_dir(str(path.parent))
                 self._put(path, content)
         else:
             partial = path.with_name(f".{path.name}.partial")
-            self._disk.create_dir(str(path.parent))
+            self._filesystem.create_dir(str(path.parent))
             self._put(partial, content)
-            self._disk.move(str(partial), str(path))
+            self._filesystem.move(str(partial), str(path))
 
     def _put(self, path: Path, content: bytes) -> None:
-        with self._disk.open_output_stream(str(path), compression=None) as stream:
+        with self._filesystem.open_output_stream(str(path), compression=None) as stream:
             stream.write(content)
 
     def _write_locally(self, file: str, content: bytes, modes: dict[str, int]) -> None:
@@ -93,8 +92,8 @@ class Folder:
         """A file, or a folder with all that it holds."""
         target = str(self._root / path)
         with suppress(FileNotFoundError):
-            is_folder = self._disk.get_file_info(target).type == fs.FileType.Directory
-            (self._disk.delete_dir if is_folder else self._disk.delete_file)(target)
+            is_folder = self._filesystem.get_file_info(target).type == fs.FileType.Directory
+            (self._filesystem.delete_dir if is_folder else self._filesystem.delete_file)(target)
 
 
 def _set_mode(path: Path, mode: int) -> None:
@@ -103,19 +102,19 @@ def _set_mode(path: Path, mode: int) -> None:
         path.chmod(mode & 0o777 | path.stat().st_mode & 0o2000)
 
 
-def _end_with(parent: int) -> None:
-    """Otherwise a write that was stuck could land long after its run was killed."""
+def _exit_with_parent(parent: int) -> None:
+    """Exits when the parent dies. Otherwise a stuck write could land long after its run was killed."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(0)
 
 
 def _serve(connection: Connection) -> None:
-    place, folder = connection.recv(), None
+    location, folder = connection.recv(), None
     while True:
         request, arguments = connection.recv()
         try:
-            folder = folder or Folder(*place)
+            folder = folder or Folder(*location)
             connection.send((None, getattr(folder, request)(*arguments)))
         except Exception as error:
             kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
@@ -126,6 +125,6 @@ if __name__ == "__main__":
     # A scheduler signals every process of a job, and this one must stay to send the last checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
     with suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])))

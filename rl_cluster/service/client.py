@@ -26,7 +26,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import parse_overrides
 from rl_cluster.job_loading import make_job
 from rl_cluster.runs.run_folder import JOB
-from rl_cluster.runs.storage import READERS, Source, Stored
+from rl_cluster.runs.storage import READ_THREADS, Source, Stored
 from rl_cluster.service.entry import CONTINUATION, LINK, VALUES_KEY
 from rl_cluster.service.handover import listed_values
 from rl_cluster.service.shipping import runtime_env
@@ -48,16 +48,14 @@ class Service(JobSubmissionClient):
         try:
             super().__init__(address if "://" in address else f"http://{address}")
         except AuthenticationError:
-            raise self._refused() from None
+            raise JobError(
+                "the cluster's token is missing or wrong. Put it in ~/.ray/auth_token, or in RAY_AUTH_TOKEN"
+            ) from None
         except (RuntimeError, OSError) as error:
             raise JobError(
                 f"no Jobs API answers at {address}. Start one with `rl-cluster head`, "
                 "or reach a cluster's with `ray dashboard cluster.yaml`"
             ) from error
-
-    @staticmethod
-    def _refused() -> JobError:
-        return JobError("the cluster's token is missing or wrong. Put it in ~/.ray/auth_token, or in RAY_AUTH_TOKEN")
 
     def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
         try:
@@ -93,26 +91,26 @@ class Service(JobSubmissionClient):
         return self._get("logs/file", node_id=self._head, filename=f"{LINK}/{path}", lines=-1).content
 
     def _expose_runs(self) -> None:
-        """A head that has restarted knows nothing of its earlier runs until one of our jobs has run."""
+        """Runs an empty job if needed, since entry.py makes the link through which the log API serves the runs."""
         if not self._glob(LINK):
             job = self._launch(None, [], make_job({"env": "none"}), {})
             self._wait(job)
             self.delete_job(job)
 
-    def _launch(self, ray_id: str | None, words: list[str], job: Job, files: dict[str, bytes]) -> str:
-        """`words` are for entry.py. Only a new job brings its code; a continued one has it on the head."""
+    def _launch(self, ray_id: str | None, args: list[str], job: Job, files: dict[str, bytes]) -> str:
+        """`args` are for entry.py. Only a new job brings its code; a continued one has it on the head."""
         values = listed_values(job)
         self._check_unlisted(job)
         with runtime_env(job, JOB in files, files) as env:
             if values:
-                env["env_vars"][VALUES_KEY] = self._deposit(json.dumps(values).encode())
+                env["env_vars"][VALUES_KEY] = self._upload_to_head(json.dumps(values).encode())
             env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"] = str(SAVE_SECONDS)
-            address = ["--address", "auto"] if words and (job.workers or job.tune is not None) else []
-            command = shlex.join(["exec", "python", "-m", "rl_cluster.service.entry", *words, *address])
-            metadata = {LINK: words[0]} if words else None
+            address = ["--address", "auto"] if args and (job.workers or job.tune is not None) else []
+            command = shlex.join(["exec", "python", "-m", "rl_cluster.service.entry", *args, *address])
+            metadata = {LINK: args[0]} if args else None
             return self.submit_job(entrypoint=command, submission_id=ray_id, runtime_env=env, metadata=metadata)
 
-    def _deposit(self, content: bytes) -> str:
+    def _upload_to_head(self, content: bytes) -> str:
         """Leaves `content` in the head's memory, as a package that no node fetches, and returns its key."""
         name = f"rl-cluster-{secrets.token_hex(8)}.zip"
         if not (response := self._do_request("PUT", f"/api/packages/gcs/{name}", data=content)).ok:
@@ -165,19 +163,19 @@ class Service(JobSubmissionClient):
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         return self._launch(name, [name, "train" if submission.job.tune is None else "tune"], *submission)
 
-    def resume(self, run: str, words: list[str]) -> str:
+    def resume(self, run: str, args: list[str]) -> str:
         """Continues the run with this id, or the one at this storage URI."""
         source: Source = Stored(run) if "/" in run else self.folder(run)
         attempts = self._attempts().get(source.name, [])
         if attempts and not attempts[-1].status.is_terminal():
             raise JobError(f"{source.name} is still {attempts[-1].status}; stop it first")
-        job = checked_resume(source, parse_overrides(words))
+        job = checked_resume(source, parse_overrides(args))
         listed_values(job)
         storage = run if isinstance(source, Stored) else ""
         self._expose_runs()
         if storage and self.files(f"{source.name}/job.yaml"):
             raise JobError(f"this head has that run already; continue it with --resume {source.name}")
-        files = {CONTINUATION: json.dumps([storage, *words]).encode()}
+        files = {CONTINUATION: json.dumps([storage, *args]).encode()}
         self._launch(f"{source.name}.{len(attempts) + 1}", [source.name, "resume"], job, files)
         return source.name
 
@@ -195,7 +193,7 @@ class Service(JobSubmissionClient):
         return [self._status(name, attempts.get(name, [])) for name in sorted(names)]
 
     def _status(self, name: str, attempts: list[JobDetails]) -> dict[str, Any]:
-        """Ray has the last word on the state, since a driver that was killed leaves its summary saying `running`."""
+        """The state comes from Ray, since a driver that was killed leaves its summary saying `running`."""
         summary = next(iter(self._summaries(name)), {})
         if attempts:
             state, message = attempts[-1].status.value, attempts[-1].message
@@ -212,7 +210,7 @@ class Service(JobSubmissionClient):
         return row | {key: summary[key] for key in ("trials", "trials_scored", "trials_failed") if key in summary}
 
     def _summaries(self, folders: str) -> list[dict[str, Any]]:
-        with ThreadPoolExecutor(READERS) as pool:
+        with ThreadPoolExecutor(READ_THREADS) as pool:
             return [json.loads(content) for content in pool.map(self.read, self.files(f"{folders}/summary.json"))]
 
     def logs(self, name: str, follow: bool) -> Iterator[str]:

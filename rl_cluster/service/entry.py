@@ -8,19 +8,19 @@ from contextlib import suppress
 
 from rl_cluster.errors import JobError
 from rl_cluster.runs.files import read_json, restore_folders
-from rl_cluster.runs.storage import CODE, Stored, copy_home
+from rl_cluster.runs.storage import CODE, Stored, fetch_run
 from rl_cluster.service.contents import runs_on_head
 from rl_cluster.service.handover import collect_from_submitter
 from rl_cluster.service.shipping import PACKAGE, SHIPPED_CODE, SHIPPED_MODES
 from rl_cluster.service.submission import INIT_FROM
 
 LINK = "rl-cluster"
-# Ray logs a job's command line, so the words of a continuation, which may hold a secret, come in this file.
+# Ray logs a job's command line, so a continuation's overrides, which may hold a secret, come in this file.
 CONTINUATION = "continuation.json"
 VALUES_KEY = "RL_CLUSTER_VALUES_KEY"  # The variable that says where the head holds the values of `env_vars`.
 
 
-def main(words: list[str]) -> None:
+def main(args: list[str]) -> None:
     shipped = PACKAGE.parent
     runs = runs_on_head()
     runs.mkdir(parents=True, exist_ok=True)
@@ -29,30 +29,29 @@ def main(words: list[str]) -> None:
     # Ray unpacks what we ship in SESSION/runtime_resources/working_dir_files/.
     with suppress(FileExistsError):
         (shipped.parents[2] / "logs" / LINK).symlink_to(runs)
-    if not words:
+    if not args:
         return
-    name, command, *rest = words
+    name, command, *rest = args
     folder = runs / name
     if key := os.environ.pop(VALUES_KEY, None):
         collect_from_submitter(key)
     if command == "resume":
         storage, *overrides = read_json(shipped / CONTINUATION)
         if storage:
-            copy_home(Stored(storage), folder)
-            restore_folders(folder / CODE)
-        arguments = [str(folder), *overrides, *rest]
+            fetch_run(Stored(storage), folder)
+        command_args = [str(folder), *overrides, *rest]
     else:
         SHIPPED_CODE.mkdir(exist_ok=True)
         restore_folders(SHIPPED_CODE, SHIPPED_MODES)
         shutil.copytree(SHIPPED_CODE, folder / CODE)
-        with suppress(FileNotFoundError):  # For a fetch.
+        with suppress(FileNotFoundError):  # `fetch` restores the folders from it.
             shutil.copy(SHIPPED_MODES, folder / CODE)
         paths = {"workdir": folder / CODE, "init_from": folder / CODE / INIT_FROM}
         overrides = [f"{key}={json.dumps(str(path))}" for key, path in paths.items() if path.exists()]
-        arguments = [str(shipped / "job.yaml"), "--out", str(folder), *overrides, *rest]
+        command_args = [str(shipped / "job.yaml"), "--out", str(folder), *overrides, *rest]
     # The command sends the run's own copy of the code to its workers, in place of this job's files.
     os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
-    os.execv(sys.executable, [sys.executable, "-m", "rl_cluster", command, *arguments])
+    os.execv(sys.executable, [sys.executable, "-m", "rl_cluster", command, *command_args])
 
 
 if __name__ == "__main__":

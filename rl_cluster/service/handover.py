@@ -20,7 +20,7 @@ def listed_values(job: Job) -> dict[str, str]:
     return {name: value_of(name, "env_vars") for name in job.env_vars}
 
 
-def _adopt(content: bytes) -> None:
+def _set_variables(content: bytes) -> None:
     for name, value in json.loads(content).items():
         os.environ[name] = value
         value_of(name, "env_vars")  # From now on, no message shows it.
@@ -34,7 +34,7 @@ def collect_from_submitter(key: str) -> None:
     if (content := store.internal_kv_get(key.encode())) is None:
         raise JobError("the values of env_vars have gone from the head; submit the job again")
     store.internal_kv_del(key.encode(), False)
-    _adopt(content)
+    _set_variables(content)
 
 
 def _prefix() -> str:
@@ -57,9 +57,9 @@ def offered_to_workers(job: Job) -> Iterator[None]:
 
 
 def collect_from_driver() -> None:
-    """Sets in a worker what its driver offers."""
+    """Sets in a worker's environment the variables that its driver offers."""
     from ray.experimental import internal_kv
 
     if internal_kv._internal_kv_initialized():
         for key in internal_kv._internal_kv_list(_prefix()):
-            _adopt(internal_kv._internal_kv_get(key) or b"{}")
+            _set_variables(internal_kv._internal_kv_get(key) or b"{}")

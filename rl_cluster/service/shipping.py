@@ -38,7 +38,7 @@ def runtime_env(job: Job, with_code: bool = True, extras: Mapping[str, bytes] = 
     code = chosen_paths(job) if with_code and uses_workdir(job) else {}
     files = {f"{PACKAGE.name}/{path.relative_to(PACKAGE)}": path for path in PACKAGE.rglob("*.py")}
     files |= {f"{SHIPPED_CODE.name}/{name}": path for name, path in code.items() if not path.is_dir()}
-    if folders := _notable_folders(code):
+    if folders := _folder_modes(code):
         extras = {**extras, FOLDER_MODES: json.dumps(folders).encode()}
     with tempfile.TemporaryDirectory() as scratch:
         archive, mode = os.path.join(scratch, "job.zip"), stat.S_IFREG | mode_of_copy(job.settings())
@@ -52,21 +52,21 @@ def runtime_env(job: Job, with_code: bool = True, extras: Mapping[str, bytes] = 
                 entry = zipfile.ZipInfo(name)
                 entry.external_attr = mode << 16
                 zipped.writestr(entry, content)
-        # A class that was passed as an object is unpickled before `workdir` is entered.
+        # A class that was passed as an object is unpickled before `workdir` is entered, so it must be on the path.
         variables |= {"PYTHONPATH": SHIPPED_CODE.name} if callable(job.env) else {}
-        # pip reads variables by itself, though only those in capitals, so no file of requirements holds a value.
+        # pip expands ${NAME} itself, but only in capitals. Leaving that to pip keeps values out of its files.
         pip = substituted(job.pip, lambda name, key: f"${{{name.upper()}}}")
         yield {"working_dir": archive, "env_vars": variables} | ({"pip": pip} if pip else {})
 
 
 def _early_variables(job: Job) -> dict[str, str]:
-    """Those of `env_vars` that pip and the dynamic loader read, before any code of ours could set them."""
+    """The `env_vars` that pip or the dynamic loader read before any code of ours could set them."""
     values, for_pip = listed_values(job), variables_in(job.pip)
     early = {name: value for name, value in values.items() if name.startswith(("PIP_", "LD_"))}
     return early | {name.upper(): value for name, value in values.items() if name in for_pip}
 
 
-def _notable_folders(code: dict[str, Path]) -> dict[str, int]:
+def _folder_modes(code: dict[str, Path]) -> dict[str, int]:
     """The modes of the folders that unpacking the files alone would not give back."""
     filled = {path.parent for path in code.values()}
     modes = {name: stat.S_IMODE(path.stat().st_mode) for name, path in code.items() if path.is_dir()}

@@ -27,8 +27,8 @@ class Submission(NamedTuple):
     files: dict[str, bytes]  # To send beside the user's folder.
 
 
-def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path | None = None) -> tuple[Job, Any]:
-    """The job, and its design if it is a sweep."""
+def _job_and_design(settings: dict[str, Any], overrides: dict[str, Any], folder: Path | None = None) -> tuple[Job, Any]:
+    """The design is None unless the job is a sweep."""
     from rl_cluster.sweeps.sweep_folder import design_for
 
     given = with_overrides(settings, overrides)
@@ -42,7 +42,7 @@ def _whole_job(settings: dict[str, Any], overrides: dict[str, Any], folder: Path
 
 
 def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
-    """Refuses what the head would, since there a refusal would mark the run as failed."""
+    """Checks a continuation here, because a refusal on the head would mark the run as failed."""
     from rl_cluster.runs.preparation import stored_job
     from rl_cluster.sweeps.sweep_folder import INDEX, is_sweep, refuse_changed_variables
 
@@ -57,8 +57,8 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
                 (folder / file).write_bytes(source.read(file))
         try:
             if is_sweep(folder):
-                job, design = _whole_job(read_settings(folder / JOB), overrides, folder)
-                refuse_changed_variables(design, folder, job.env_vars)  # The others have the head's values.
+                job, design = _job_and_design(read_settings(folder / JOB), overrides, folder)
+                refuse_changed_variables(design, folder, job.env_vars)  # Unlisted variables take the head's values.
                 return job
             job = stored_job(folder, overrides)
         except JobError as error:
@@ -74,7 +74,7 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
 
 def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
     settings = read_settings(path) if path else {}
-    job, design = _whole_job(settings, overrides)
+    job, design = _job_and_design(settings, overrides)
     listed_values(job)
     from rl_cluster.runs.checkpoints import load_checkpoint
     from rl_cluster.runs.preparation import prepare
@@ -95,7 +95,7 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
         print("the environment needs the job's pip packages, so the cluster will check it", file=sys.stderr)
     # The keys go as the user gave them, so that the defaults are the head's.
     paths = {key: getattr(job, key) for key in PATH_KEYS if key in overrides}  # The head cannot resolve them.
-    if readers := readers_within(Path(job.workdir), job.readers):  # Nor can it see who may enter the job's folder.
+    if readers := readers_within(Path(job.workdir), job.readers):  # The head cannot see who may enter this folder.
         overrides = overrides | {"readers": readers}
     files = {JOB: dump_job(with_overrides(settings, overrides | paths)).encode()}
     if job.init_from:

@@ -17,11 +17,11 @@ import yaml
 import rl_cluster
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job_loading import make_job
-from rl_cluster.runs import claims, mirror
+from rl_cluster.runs import lease, mirror
 from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoint, save_checkpoint, serials
 from rl_cluster.runs.mirror import Mirror, check_storage, mirrored
 from rl_cluster.runs.signals import StopRequest
-from rl_cluster.runs.storage import copy_home
+from rl_cluster.runs.storage import fetch_run
 from rl_cluster.runs.store import Stored
 from tests.runs.stores import FORMAT_1, SHORT, contents, s3_server
 
@@ -111,7 +111,7 @@ def test_a_copy_that_lacks_one_newer_checkpoint_is_refused(tmp_path, store, name
 def test_a_run_mirrored_by_the_first_release_goes_on(run, tmp_path, store, way):
     stored = shutil.copytree(run, store / "run")
     if way == "fetched":
-        copy_home(Stored(str(stored)), run := tmp_path / "run")
+        fetch_run(Stored(str(stored)), run := tmp_path / "run")
     elif way == "moved":
         run = run.rename(tmp_path / "run")
     elif way == "in place":
@@ -158,7 +158,7 @@ def test_of_writers_that_start_together_exactly_one_goes_on(request, tmp_path, s
 def test_a_live_writer_refuses_a_resume_and_a_killed_one_does_not(tmp_path, store):
     with endless_run(tmp_path / "run", store):
         until((store / "run/summary.json").exists)
-        copy_home(Stored(str(store / "run")), tmp_path / "copy/run")
+        fetch_run(Stored(str(store / "run")), tmp_path / "copy/run")
         with pytest.raises(JobError, match="another process is writing"):
             resume(tmp_path / "copy/run", 10**9)
     assert list(store.glob("run/.writer-*"))
@@ -169,21 +169,21 @@ def test_a_live_writer_refuses_a_resume_and_a_killed_one_does_not(tmp_path, stor
 
 @pytest.mark.parametrize("changed", [0, 2**32 - 1], ids=["long ago", "by a wrong clock"])
 @pytest.mark.slow
-def test_a_dead_claim_from_another_machine_expires(run, store, monkeypatch, changed):
-    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 2)
-    claim = shutil.copytree(run, store / "run") / ".writer-elsewhere-1-a"
-    claim.touch()
-    os.utime(claim, (changed, changed))
+def test_a_dead_lease_from_another_machine_expires(run, store, monkeypatch, changed):
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2)
+    lease_file = shutil.copytree(run, store / "run") / ".writer-elsewhere-1-a"
+    lease_file.touch()
+    os.utime(lease_file, (changed, changed))
     resume(run, 9000, storage=str(store))
-    assert contents(store / "run") == contents(run) and not claim.exists()
+    assert contents(store / "run") == contents(run) and not lease_file.exists()
 
 
 def test_a_writer_that_slept_while_the_run_was_resumed_elsewhere_changes_nothing(run, tmp_path, store, monkeypatch):
-    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 2)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2)
     with closing(Mirror(str(store), run, StopRequest())) as sleeper:
         sleeper.begin()
         sleeper.send()
-        copy_home(Stored(str(store / "run")), tmp_path / "run")
+        fetch_run(Stored(str(store / "run")), tmp_path / "run")
         resume(tmp_path / "run", 9000, storage=str(store))
         for _ in range(6):
             save(run, "latest")
@@ -239,7 +239,7 @@ def test_a_missing_or_read_only_bucket_is_refused_and_leaves_nothing(train, tmp_
 
 
 def test_a_store_that_is_frozen_at_the_start_is_refused(server, monkeypatch):
-    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 3)
+    monkeypatch.setattr(mirror, "TIMEOUT_SECONDS", 3)
     server.process.send_signal(signal.SIGSTOP)
     with pytest.raises(JobError, match="no answer"):
         check_storage(job_for(server.uri("runs")), None)
@@ -253,13 +253,13 @@ def test_a_store_that_freezes_fails_the_end_of_the_run_and_a_resume_sends_the_re
     run = train(**SHORT, storage=storage).path
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match="is behind: it gave no answer"):  # noqa: SIM117
         with mirrored(job_for(storage), run):
-            patch.setattr(mirror, "PATIENCE_SECONDS", 1)
+            patch.setattr(mirror, "TIMEOUT_SECONDS", 1)
             server.process.send_signal(signal.SIGSTOP)
             save(run, "latest")
     server.process.send_signal(signal.SIGCONT)
-    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 5)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 5)
     rl_cluster.resume(run, progress=False)
-    copy_home(Stored(storage, run.name), tmp_path / "home")
+    fetch_run(Stored(storage, run.name), tmp_path / "home")
     assert contents(tmp_path / "home") == contents(run)
 
 
@@ -276,7 +276,7 @@ def test_ctrl_c_ends_a_run_whose_store_has_frozen(tmp_path, server):
 
 def test_a_frozen_store_does_not_hide_the_error_that_ended_the_run(run, server, monkeypatch, capsys):
     with pytest.raises(ZeroDivisionError), mirrored(job_for(server.uri("runs")), run):
-        monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 1)
+        monkeypatch.setattr(mirror, "TIMEOUT_SECONDS", 1)
         server.process.send_signal(signal.SIGSTOP)
         raise ZeroDivisionError
     assert "is behind" in capsys.readouterr().err
@@ -304,7 +304,7 @@ def test_a_bucket_that_comes_back_empty_is_healed(run, tmp_path, server):
         stored = Stored(server.uri("runs/run"))
         until(lambda: "summary.json" in stored.files())
         requests.post(f"{server.url}/moto-api/reset").raise_for_status()
-    copy_home(stored, tmp_path / "home")
+    fetch_run(stored, tmp_path / "home")
     fetched, sent = contents(tmp_path / "home"), contents(run)
     assert yaml.safe_load(fetched.pop("job.yaml")) == yaml.safe_load(sent.pop("job.yaml"))  # A fetch writes it anew.
     assert fetched == sent

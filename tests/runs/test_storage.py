@@ -9,7 +9,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job_loading import make_job
 from rl_cluster.runs.checkpoints import load_checkpoint, save_checkpoint
 from rl_cluster.runs.mirror import mirrored
-from rl_cluster.runs.storage import copy_home, keeping_receipt
+from rl_cluster.runs.storage import fetch_run, keeping_receipt
 from rl_cluster.runs.store import Stored, refuse_password
 from tests.cluster.service import Head, write_project
 from tests.runs.stores import FORMAT_1, SHORT, contents, s3_server
@@ -42,7 +42,7 @@ def test_resuming_never_overwrites_another_run_in_storage(train, tmp_path, renam
 
 def test_a_run_comes_back_from_s3(train, tmp_path, s3):
     run = train(**SHORT, storage=s3("runs"))
-    copy_home(Stored(s3(f"runs/{run.path.name}")), tmp_path / "home")
+    fetch_run(Stored(s3(f"runs/{run.path.name}")), tmp_path / "home")
     assert contents(tmp_path / "home") == contents(run.path)
 
 
@@ -61,33 +61,33 @@ def test_a_new_head_continues_a_job_from_s3(tmp_path, s3):
 
 def test_fetching_replaces_only_an_untouched_copy(train, tmp_path):
     source, out = Stored(str(train(**SHORT).path)), tmp_path / "copy"
-    copy_home(source, out)
-    copy_home(source, out)
+    fetch_run(source, out)
+    fetch_run(source, out)
     rl_cluster.resume(out, progress=False, **{"stop.steps": 6000})
     before = contents(out)
     with pytest.raises(JobError, match="would overwrite"):
-        copy_home(source, out)
+        fetch_run(source, out)
     assert contents(out) == before
 
 
 def test_fetching_keeps_an_old_file_that_was_moved_in_but_not_a_report(train, tmp_path):
     source, out = Stored(str(train(**SHORT).path)), tmp_path / "copy"
-    copy_home(source, out)
+    fetch_run(source, out)
     (out / "report.html").write_text("")
-    copy_home(source, out)
+    fetch_run(source, out)
     for name in ("notes.txt", "job.yaml"):
         changed = shutil.copytree(out, tmp_path / name)
         (changed / name).write_text("mine")
         os.utime(changed / name, (0, 0))
         with pytest.raises(JobError, match="would overwrite"):
-            copy_home(source, changed)
+            fetch_run(source, changed)
 
 
 @pytest.mark.parametrize("workdir", ["code", "/head/runs/name/code"])
 def test_a_copy_finds_its_own_code(tmp_path, workdir):
     (tmp_path / "name").mkdir()
     (tmp_path / "name" / "job.yaml").write_text(f"workdir: {workdir}")
-    copy_home(Stored(str(tmp_path / "name")), tmp_path / "copy")
+    fetch_run(Stored(str(tmp_path / "name")), tmp_path / "copy")
     assert (tmp_path / "copy" / "job.yaml").read_text().endswith("\nworkdir: code\n")
 
 
@@ -112,7 +112,7 @@ def test_a_copy_is_whole_though_the_run_replaces_its_checkpoints_meanwhile(train
                     rl_cluster.resume(run, progress=False, **{"stop.steps": 9000})
                 return super().read(file)
 
-    copy_home(Live(str(run.path)), tmp_path / "copy")
+    fetch_run(Live(str(run.path)), tmp_path / "copy")
     assert contents(tmp_path / "copy") == contents(run.path)
     assert len(list((tmp_path / "copy" / "checkpoints").iterdir())) == len(list((run.path / "checkpoints").iterdir()))
 
@@ -194,13 +194,13 @@ def mirror_with_modes(run, storage):
 
 def test_copies_on_disk_keep_their_modes(train, tmp_path):
     mirror_with_modes(train(**SHORT).path, str(tmp_path / "nfs"))
-    copy_home(Stored(str(tmp_path / "nfs/run0")), tmp_path / "home")
+    fetch_run(Stored(str(tmp_path / "nfs/run0")), tmp_path / "home")
     assert modes(tmp_path / "nfs/run0") == modes(tmp_path / "home") == MODES
 
 
 def test_a_copy_from_a_store_without_modes_is_private_and_its_programs_run(train, tmp_path, s3):
     mirror_with_modes(train(**SHORT).path, s3("runs"))
-    copy_home(Stored(s3("runs/run0")), tmp_path / "home")
+    fetch_run(Stored(s3("runs/run0")), tmp_path / "home")
     assert modes(tmp_path / "home") == {name: mode & 0o700 for name, mode in MODES.items()}
 
 
@@ -209,7 +209,7 @@ def test_half_a_checkpoint_is_not_fetched(train, tmp_path):
     whole = contents(run)
     (run / "checkpoints/kept-000500").mkdir()
     (run / "checkpoints/kept-000500/state.safetensors").write_text("")
-    copy_home(Stored(str(run)), tmp_path / "home")
+    fetch_run(Stored(str(run)), tmp_path / "home")
     assert contents(tmp_path / "home") == whole
 
 
@@ -217,7 +217,7 @@ def test_half_a_checkpoint_is_not_fetched(train, tmp_path):
 @pytest.mark.parametrize("users_change", [None, "before", "during"])
 def test_only_our_own_changes_leave_a_copy_replaceable(tmp_path, trial, users_change):
     source, out = Stored(str(FORMAT_1 / ("grid" if trial else "a3c"))), tmp_path / "copy"
-    copy_home(source, out)
+    fetch_run(source, out)
     fetched, run = contents(out), out / trial
     if users_change == "before":
         (run / "summary.json").write_text("mine")
@@ -228,7 +228,7 @@ def test_only_our_own_changes_leave_a_copy_replaceable(tmp_path, trial, users_ch
             (run / "film.mp4").write_text("mine")
     if users_change:
         with pytest.raises(JobError, match="would overwrite"):
-            copy_home(source, out)
+            fetch_run(source, out)
     else:
-        copy_home(source, out)
+        fetch_run(source, out)
         assert contents(out) == fetched
