@@ -90,7 +90,7 @@ class TestOnOneRay:
         rows = ranking(first.path)
         assert [row["rank"] for row in rows] == ["1", "2", "3", "4"]
         assert all(float(row["low"]) <= float(row["score"]) <= float(row["high"]) for row in rows)
-        assert load_job(first.path / "best.yaml").gamma == float(rows[0]["gamma"])
+        assert load_job(first.path / "best.yaml").method.gamma == float(rows[0]["gamma"])
         assert not [file for file in first.path.rglob("*") if file.suffix in (".pkl", ".pickle")]
 
         moved = first.path.rename(tmp_path / "moved")
