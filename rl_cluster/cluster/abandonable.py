@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray._private import auto_init_hook
 
 from rl_cluster.background import in_thread
 from rl_cluster.cluster.capacity import live_nodes
+from rl_cluster.service.ray_patches import forbid_auto_init
 from rl_cluster.training.messages import Snapshot, Status, Steering
 from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
@@ -41,8 +41,7 @@ def while_ray_lasts(call: Callable[[], Any], signalled: Callable[[], Any]) -> An
             if _ray_has_gone(node_id, bool(signalled())):
                 raise RayEnded("Ray has ended")
     except BaseException:
-        # Once our Ray is shut down, the thread's next call would start another, with none of our settings.
-        auto_init_hook.enable_auto_connect = False
+        forbid_auto_init()  # The thread may go on calling Ray.
         raise
     return answer.result()
 

@@ -1,7 +1,6 @@
 """Runs a sweep's rung trials as Ray Tune trials, in processes that stay warm from one to the next."""
 
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -17,7 +16,6 @@ from unittest.mock import patch
 import gymnasium
 import ray
 from ray import cloudpickle, tune
-from ray.tune.execution.class_cache import _ActorClassCache
 
 from rl_cluster.cluster.capacity import live_nodes, may_grow, shortage
 from rl_cluster.cluster.ray_team import PATIENCE_SECONDS, PLACING_SECONDS
@@ -27,6 +25,7 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.runs.run_folder import SUMMARY, read_summary, write_summary
 from rl_cluster.service.handover import collect_from_driver
+from rl_cluster.service.ray_patches import plain_trial_actors
 from rl_cluster.sweeps.schedule import due
 from rl_cluster.sweeps.sweep_folder import Outcome, RungTrial, Sweep
 from rl_cluster.sweeps.watch import Watcher
@@ -187,8 +186,7 @@ def run_rung_trials(sweep: Sweep, specs: list[Any], watcher: Watcher, stopping: 
     with (
         tempfile.TemporaryDirectory() as scratch,
         patch.dict(os.environ, variables),
-        # Tune gives its actors a runtime environment, for Lightning's sake. The embedded Ray has no agent for one.
-        patch.object(_ActorClassCache, "get", staticmethod(functools.cache(ray.remote))),
+        plain_trial_actors(),
         patch.object(logging.getLogger("ray.tune"), "handlers", [logging.NullHandler()]),
         patch.object(logging.getLogger("ray.tune"), "propagate", False),
         contextlib.suppress(_Over),

@@ -143,11 +143,11 @@ def chosen_paths(job: Job) -> dict[str, Path]:
 
     Says what stays.
     """
-    from ray._private.runtime_env.packaging import get_excludes_from_ignore_files
+    from rl_cluster.service.ray_patches import rayignore_rules
 
     workdir = Path(job.workdir)
     least_openness = _least_openness(job, workdir)
-    ignored = get_excludes_from_ignore_files(workdir, include_gitignore=False)
+    ignored = rayignore_rules(workdir)
     included = _included(job, workdir)
     leading_to_included = {parent for path in included for parent in path.parents}
     chosen: dict[str, Path] = {}

@@ -1,6 +1,5 @@
 """A one-machine cluster with the Jobs API: on loopback only, and behind a token."""
 
-import functools
 import os
 import signal
 import socket
@@ -8,8 +7,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import Any
-from unittest import mock
 
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError, RunFailed
@@ -35,10 +32,11 @@ def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> 
         "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],  # Jobs run `python`.
     }
     from rl_cluster.service.client import Service
+    from rl_cluster.service.ray_patches import start_jobs_node
 
     with tempfile.TemporaryDirectory(prefix="rl-", dir="/tmp") as scratch:
         # Each worker opens Ray's folder to all users, so it lies inside a private one.
-        node = _start_node(port, usable_cores() if cpus is None else cpus, f"{scratch}/ray")
+        node = start_jobs_node(LOOPBACK, port, usable_cores() if cpus is None else cpus, f"{scratch}/ray")
         try:
             ended = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -51,37 +49,3 @@ def serve(port: int, cpus: int | None, announce: Callable[[str, str], None]) -> 
             service.stop_all()
         finally:
             node.kill_all_processes(check_alive=False, allow_graceful=True)
-
-
-def _start_node(port: int, cpus: int, scratch: str) -> Any:
-    from ray._private import services, utils
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    start_process = services.start_ray_process
-
-    def start_jobs_api_only(command: list[str], process_type: str, **options: Any) -> Any:
-        # Of the dashboard's other modules, one calls cloud metadata addresses and each costs a process.
-        if process_type == "dashboard":
-            command = [*command, "--modules-to-load=JobHead,NodeHead,StateHead"]
-        return start_process(command, process_type, **options)
-
-    ensure_token_if_auth_enabled()
-    settings = RayParams(
-        node_ip_address=LOOPBACK,
-        num_cpus=cpus,
-        temp_dir=scratch,
-        include_dashboard=True,
-        dashboard_host=LOOPBACK,
-        dashboard_port=port,  # type: ignore[arg-type]  # Ray annotates it as a flag.
-        dashboard_agent_listen_port=0,
-        no_monitor=True,
-    )
-    # Out of our process group, so that a signal to the group leaves a cluster for the jobs to save from.
-    # The kernel still ends these processes if this one is killed.
-    apart = functools.partial(services.ConsolePopen, start_new_session=True)
-    with mock.patch.multiple(services, start_ray_process=start_jobs_api_only, ConsolePopen=apart):
-        node = Node(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
-    utils.write_ray_address(node.gcs_address, scratch)  # How a job tells this cluster from others here.
-    return node
