@@ -49,7 +49,7 @@ def start():
         monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)  # As when the user has imported Ray.
         handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
-            with embedded_ray(warm_workers=3, cpus=1):
+            with embedded_ray(warm_workers=1, cpus=3):  # Ray ends idle workers beyond one for each core.
                 processes = {child.name(): child for child in set(psutil.Process().children()) - before}
                 commands = {Path(call.args[1][0]).name: call.args[1] for call in edit.call_args_list}
                 family = processes["raylet"].children()
@@ -92,7 +92,7 @@ class TestOneEmbeddedStart:
         meant, given = start.commands["raylet"], start.processes["raylet"].cmdline()
         assert {word.partition("=")[0] for word in given} == {word.partition("=")[0] for word in meant}
         assert [member.name() for member in start.family].count("cat") == 2
-        assert len(start.family) == 2 + 3
+        assert len(start.family) == 3  # The two agents, and one worker.
 
     def test_the_token_is_the_runs_own(self, start, home):
         headers = ray._raylet.AuthenticationTokenLoader.instance().get_token_for_http_header()
@@ -101,12 +101,12 @@ class TestOneEmbeddedStart:
 
     def test_ray_works_after_sigterm_to_each_of_its_processes(self, start):
         for process in (members := [*start.processes.values(), *start.family]):
+            # Checked first, because Ray would end this process too if the signal ended its GCS.
+            masks = re.findall(r"Sig(?:Blk|Ign):\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+            assert any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks), process
             process.terminate()
         pid = ray.get(ray.remote(lambda: os.getpid()).remote(), timeout=PATIENCE)
-        assert pid in [member.pid for member in members]
-        for process in members:  # The signal is still pending, or was ignored.
-            masks = re.findall(r"(?:ShdPnd|SigIgn):\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
-            assert any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks), process
+        assert pid in [member.pid for member in members] and all(map(alive, members))
 
     def test_a_trial_has_no_runtime_environment(self, start, tmp_path):
         from ray import tune
