@@ -4,6 +4,7 @@ import contextlib
 import functools
 import resource
 import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -78,6 +79,7 @@ def embedded_node(warm_workers: int, **settings: Any) -> Iterator[str]:
             starting.enter_context(patch.object(Node, "start_api_server"))
             # The answer only sets a flag of the dashboard's agent, and importing a web server for it takes 0.2 s.
             starting.enter_context(patch.object(utils, "get_dashboard_dependency_error"))
+            starting.enter_context(patch.object(services, "get_node", _get_node))
             node = _start_node(functools.partial(_lean_raylet, warm_workers), include_log_monitor=False, **settings)
             stack.callback(_kill, node)
         yield node.gcs_address
@@ -100,6 +102,14 @@ def _lean_raylet(warm_workers: int, command: list[str]) -> list[str]:
     }
     kept = [word for word in command if word.partition("=")[0] not in changed]
     return kept + [f"{flag}={value}" for flag, value in changed.items()]
+
+
+def _get_node(gcs_address: str, node_id: str, get_node: Any = services.get_node) -> Any:
+    """Ray sleeps for a whole second if the raylet needs over 0.1 s to register, as it may on a busy machine."""
+    client, deadline = _raylet.GcsClient(address=gcs_address), time.monotonic() + 10
+    while not client.get_all_node_info() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return get_node(gcs_address, node_id)
 
 
 def _kill(node: Node) -> None:

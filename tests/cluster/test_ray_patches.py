@@ -46,6 +46,7 @@ def start():
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(ray_patches, "patch", Mock(wraps=patch, object=recorded))
         monkeypatch.setattr(ray_patches, "_lean_raylet", edit := Mock(wraps=ray_patches._lean_raylet))
+        monkeypatch.setattr(ray_patches, "_get_node", Mock(wraps=ray_patches._get_node))
         monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)  # As when the user has imported Ray.
         handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
@@ -84,6 +85,10 @@ class TestOneEmbeddedStart:
 
     def test_no_web_server_is_imported_for_the_agents_flag(self, start):
         start.stand_ins["get_dashboard_dependency_error"].assert_called_once()
+
+    def test_the_wait_for_the_raylet_is_ours(self, start):
+        context = ray.get_runtime_context()
+        start.stand_ins["get_node"].assert_called_once_with(context.gcs_address, context.get_node_id())
 
     def test_each_process_has_a_session_of_its_own(self, start):
         assert all(os.getsid(process.pid) == process.pid for process in start.processes.values())
