@@ -14,8 +14,8 @@ import ray
 from rl_cluster.background import in_thread
 from rl_cluster.cluster.capacity import live_nodes
 from rl_cluster.service.ray_patches import forbid_auto_init
-from rl_cluster.training.messages import Snapshot, Status, Steering
-from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
+from rl_cluster.training.messages import Snapshot
+from rl_cluster.training.team import ServerLost, Team
 
 ANSWER_SECONDS = 2.0  # For Ray to show that it is still there.
 CHECK_SECONDS = 1.0
@@ -47,6 +47,8 @@ def while_ray_lasts(call: Callable[[], Any], signalled: Callable[[], Any]) -> An
 
 
 class AbandonableTeam:
+    """A team whose calls raise RayEnded once Ray has ended, instead of blocking."""
+
     def __init__(self, team: Team, after_close: Callable[[], None]) -> None:
         self._team, self.incidents, self._after_close = team, team.incidents, after_close
         self._closing: futures.Future[None] | None = None
@@ -61,28 +63,16 @@ class AbandonableTeam:
                 self._ended = ended
         raise self._ended
 
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, getattr(self._team, name))
+
     def start(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(ServerLost):  # The next call finds that out too, where the driver expects it.
             self._call(self._team.start, snapshot)
 
-    def advance(self, seconds: float = POLL_SECONDS) -> Status:
-        return self._call(self._team.advance, seconds)
-
-    def reject_claim(self) -> None:
-        self._call(self._team.reject_claim)
-
-    def steer(self, steering: Steering) -> None:
-        self._call(self._team.steer, steering)
-
-    def snapshot(self) -> Snapshot:
-        return self._call(self._team.snapshot)
-
     def interrupt(self) -> None:
         self._signalled = True
         self._team.interrupt()
-
-    def halt(self, reason: str) -> Status:
-        return self._call(self._team.halt, reason)
 
     def close(self) -> None:
         if not self._closing:

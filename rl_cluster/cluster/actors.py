@@ -77,9 +77,12 @@ class ServerActor:
         self._attended.set()
 
     def _start_step(self, step: Callable[[], Outcome]) -> None:
+        server = self.server
+
         async def take_step() -> None:
             async with self._between_steps:
-                self._deliver(self.server.stepped(await asyncio.to_thread(step)))
+                if server is self.server:  # The next trial may have taken this actor over.
+                    self._deliver(self.server.stepped(await asyncio.to_thread(step)))
 
         self._step = asyncio.create_task(take_step())  # The event loop itself holds only a weak reference.
 

@@ -86,7 +86,7 @@ class FullBatchLearner(Learner[FullBatchMethod]):
         update.method = self.method
         update.network.load(weights)
         self.method.improve(update, rollout, context)
-        return update.network.weights.copy(), update.metrics
+        return update.network.weights, update.metrics
 
 
 def minimise_by_lbfgs(

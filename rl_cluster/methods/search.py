@@ -180,7 +180,7 @@ class SearchLearner(Learner[Search]):
         whole[0, free], whole[1:, free] = best, candidates
         self.state["candidates"] = whole[1:]
         self._returns.clear()
-        return whole[0].copy(), {}
+        return whole[0], {}
 
     def _state_fits(self, weights: np.ndarray, free: np.ndarray) -> bool:
         """A search from a checkpoint may have moved other weights than those that are free now."""

@@ -64,8 +64,7 @@ class LocalTeam:
             self._exchanges[index].send(reply)
         else:
             self._now, _, push = heapq.heappop(self._in_flight)
-            with users_code("the learner"):
-                self._ready += self.server.push(push).items()
+            self._ready += self.server.push(push).items()
 
     def _send(self, push: Push) -> None:
         effort = 1 + push.stats.steps + SAMPLE_EFFORT * push.contribution.samples

@@ -202,12 +202,7 @@ class ParameterServer:
         enough = 1 if ending or self._round_is_closed else self._regime().pushes_per_update
         while not (self._is_stepping or self.failure or (self.stop_reason and not ending)):
             context = self._context()
-            self.learner.method = self.method.at(context)
-            if len(self._gathered) >= enough:
-                self._received, self._gathered = self._gathered, []
-                self.learner.receive([push.contribution for push in self._received], context)
-            if not self.learner.is_due(context):
-                self._accept()
+            if not self._hand_over(enough, context):
                 return
             step = partial(self._step, self.weights, context)
             if self._in_background and not ending:
@@ -216,19 +211,39 @@ class ParameterServer:
             else:
                 self._publish(step())
 
+    def _hand_over(self, enough: int, context: Context) -> bool:
+        """Returns whether a step is due."""
+        try:
+            with users_code("the learner"):
+                self.learner.method = self.method.at(context)
+                if len(self._gathered) >= enough:
+                    self._received, self._gathered = self._gathered, []
+                    self.learner.receive([push.contribution for push in self._received], context)
+                if self.learner.is_due(context):
+                    return True
+        except (RunFailed, JobError) as error:
+            self.failure = str(error)
+        self._accept()
+        return False
+
     def _step(self, weights: np.ndarray, context: Context) -> Outcome:
         """It may run in another thread, so it touches nothing but the learner."""
+        weights.flags.writeable = False  # Replies and the candidates for evaluation hold the same array.
         try:
             with users_code("the learner"), np.errstate(all="ignore"):
-                updated, metrics = self.learner.step(weights, context)
+                result = self.learner.step(weights, context)
+                if not (isinstance(result, tuple) and np.shape(result[0]) == weights.shape):
+                    raise JobError(f"the learner's step should return {weights.size:,} weights and a dict of metrics")
+                # A learner with a network of its own may go on changing the array that it has returned.
+                updated = np.array(result[0], np.float32, copy=self.learner.own_clock or None)
                 if not np.isfinite(updated @ updated):
                     raise NonFinite("the updated weights are not finite")
                 # A frozen weight has no gradient, but it may have momentum from before it was frozen.
                 if updated is not weights and self._setup.frozen is not None:
                     np.copyto(updated, weights, where=self._setup.frozen)
+                return updated, {name: float(value) for name, value in result[1].items()}
         except (RunFailed, JobError) as error:
             return error
-        return updated, metrics
 
     def stepped(self, outcome: Outcome) -> dict[int, Reply]:
         self._is_stepping = False

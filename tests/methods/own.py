@@ -81,3 +81,25 @@ class ReplayLearner(rl_cluster.Learner):
         change = np.zeros_like(weights)
         np.add.at(change, (2 * states + actions).astype(int), 0.01 * (rewards - 0.5))
         return weights + change, {"buffer": len(self.state["seen"])}
+
+
+class Careless(Replay):
+    slip: Literal["changes the weights", "reuses its array", "forgets the metrics", "cannot receive"]
+
+    def learner(self, setup, state):
+        return CarelessLearner(self, setup, state)
+
+
+class CarelessLearner(rl_cluster.Learner):
+    def receive(self, contributions, context):
+        if self.method.slip == "cannot receive":
+            raise KeyError("no such buffer")
+        super().receive(contributions, context)
+
+    def step(self, weights, context):
+        self.take()
+        if self.method.slip == "changes the weights":
+            weights += 1
+        mine = self.state.setdefault("mine", np.zeros(len(weights), np.float32))
+        mine += 1
+        return mine if self.method.slip == "forgets the metrics" else (mine, {})

@@ -13,7 +13,7 @@ from rl_cluster.job_file import read_settings
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.cluster.nodes import LiveRun
 from tests.methods import own
-from tests.methods.probes import Match, prepared, update_and_rollout
+from tests.methods.probes import Match, prepared, server_after, update_and_rollout
 
 MATCH = "tests.methods.probes:Match"
 TABLE = {"env": MATCH, "env_kwargs": {"sees": "discrete"}, "network": {"kind": "table"}}
@@ -98,6 +98,26 @@ def test_an_error_in_the_learner_ends_the_run_with_the_users_traceback(ray_here,
 def test_a_loss_that_is_not_one_number_with_gradients_is_named(train, fault):
     with pytest.raises(RunFailed, match="loss should return one number"):
         train(env=MATCH, algorithm=own.Broken, fault=fault)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ("changes the weights", "read-only"),
+        ("forgets the metrics", "should return 4 weights and a dict of metrics"),
+        ("cannot receive", "(?s)the learner failed.*no such buffer"),
+    ],
+)
+def test_a_slip_in_a_learner_is_named(train, slip, message):
+    with pytest.raises(RunFailed, match=message):
+        train(**TABLE, algorithm=own.Careless, slip=slip)
+
+
+def test_published_weights_stay_as_they_were_though_the_learner_reuses_its_array():
+    server = server_after(1, **TABLE, algorithm=own.Careless, slip="reuses its array")
+    published = server.weights
+    server.learner.step(published, None)
+    assert published.tolist() == [1] * 4
 
 
 def test_a_learner_with_its_own_clock_takes_turns_by_steps_repeats_and_resumes_with_its_state(train):
