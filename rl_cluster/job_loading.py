@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job import Job, refuse, section_of, suggestion
 from rl_cluster.job_file import PATH_KEYS, anchored, explain, read_settings, refuse_lost_objects, with_overrides
 from rl_cluster.methods.base import Method
-from rl_cluster.methods.table import method_class, methods_by_key
+from rl_cluster.methods.table import is_users_own, method_class, methods_by_key
 from rl_cluster.secrecy import remember_literals
 from rl_cluster.variables import value_of, variables_in
 
@@ -32,17 +33,16 @@ def make_job(settings: dict[str, Any]) -> Job:
     given = kind.job_defaults | {key: value for key, value in located.items() if value is not None}
     checked: list[Any] = []
     complaints = [f"{key}: {reason}" for key, reason in kind.idle_keys(given).items() if key in given]
-    for model in (Job, kind):
+    check_method: Any = partial(kind.of_user, given["algorithm"]) if is_users_own(given) else kind.model_validate
+    for model, check in ((Job, Job.model_validate), (kind, check_method)):
         with users_code("checking the algorithm's keys"):
             try:
-                checked.append(model.model_validate({key: given[key] for key in given.keys() & model.job_keys()}))
+                checked.append(check({key: given[key] for key in given.keys() & model.job_keys()}))
             except ValidationError as error:
                 complaints.append(explain(error, settings))
     if complaints:
         raise JobError("\n".join(complaints))
     job, method = checked
-    if ":" in job.algorithm_name:
-        method._reference = job.algorithm
     job = job.model_copy(update={"method": method})
     refuse(method.faults(job))
     for name in os.environ.keys() & {*job.env_vars, *variables_in(settings | dict.fromkeys(PATH_KEYS))}:

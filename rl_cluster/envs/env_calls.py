@@ -11,17 +11,21 @@ from rl_cluster.job_file import PYTHON_OBJECT, plain
 
 
 def as_literal(value: Any) -> str | None:
-    """Text that `ast.literal_eval` turns back into the value, if there is any."""
-    text = repr(plain(value))
-    try:
-        ast.literal_eval(text)
-    except ValueError:
-        return None
-    return None if PYTHON_OBJECT in text else text
+    """Text that `from_literal` turns back into the value, if that is plain data."""
+    return None if PYTHON_OBJECT in (text := repr(plain(value))) else text
+
+
+class _NotFinite(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(float(node.id))  # Python writes `inf` and `nan`, but has no such literals.
+
+
+def from_literal(text: str) -> Any:
+    return ast.literal_eval(_NotFinite().visit(ast.parse(text, mode="eval")))
 
 
 def make_call(env: Any, call: str) -> None:
-    name, arguments, keywords = ast.literal_eval(call)
+    name, arguments, keywords = from_literal(call)
     single = isinstance(env, gymnasium.Env)
     try:
         method = (env.get_wrapper_attr if single else partial(getattr, env))(name)

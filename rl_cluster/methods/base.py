@@ -6,9 +6,12 @@ from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
+from pydantic import ConfigDict
+from pydantic_core import to_jsonable_python
 
 from rl_cluster.envs.loading import resolve
-from rl_cluster.job import Auto, Constant, Count, Fraction, Job, Section
+from rl_cluster.job import Auto, Constant, Count, Fraction, Job, Reference, Section
+from rl_cluster.job_file import PYTHON_OBJECT
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.architecture import Architecture
 from rl_cluster.networks.distribution import Exploration
@@ -57,6 +60,9 @@ class Contribution:
     samples: int = 0  # How many went into the minibatch steps behind it, if there were any.
     metrics: Metrics = field(default_factory=dict)
     moments: Statistics = field(default_factory=dict)  # To merge into the shared statistics.
+
+    def __post_init__(self) -> None:
+        self.metrics = {name: float(value) for name, value in self.metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -153,6 +159,8 @@ class Learner(Generic[M]):
 
 class Method(Section):
     """Its fields are its job keys, except those that are `Constant`."""
+
+    model_config = ConfigDict(validate_default=True)
 
     asynchronous: ClassVar[bool] = False
     # Under `auto`: the environments of all workers together, and the steps of each in a rollout.
@@ -302,22 +310,37 @@ class Method(Section):
 
     def live_keys(self) -> list[str]:
         """The keys that can change while a run trains."""
-        return [key for key in self.settings() if key not in (*self.permanent_keys, *self.schedules.values())]
+        others = (*self.idle_keys(dict(self)), *self.permanent_keys, *self.schedules.values())
+        return [key for key in self.job_keys() if key not in others]
 
     def settings(self) -> dict[str, Any]:
         """Every key that has an effect, as a job file spells it."""
-        keys = set(self.job_keys()) - self.idle_keys(dict(self)).keys()
-        spelt = self.model_dump(mode="json", by_alias=True, exclude_none=True, fallback=lambda _: "<python object>")
-        return {key: value for key, value in spelt.items() if key in keys}
+        values, idle = {}, self.idle_keys(dict(self))
+        for name, info in type(self).model_fields.items():
+            if (key := info.alias or name) in self.job_keys() and key not in idle:
+                # A user's validator may transform a value, and must not meet its own result when the job is read again.
+                given = self._given and self._given[1].get(key, info.get_default(call_default_factory=True))
+                values[key] = given if self._given else getattr(self, name)
+        values = {key: value for key, value in values.items() if value is not None}
+        return to_jsonable_python(values, fallback=lambda _: PYTHON_OBJECT)
 
-    _reference: str | None = None
+    _given: tuple[Reference, dict[str, Any]] | None = None  # A method of the user's own: its name and keys in the job.
+
+    @classmethod
+    def of_user(cls, reference: Reference, given: dict[str, Any]) -> Self:
+        """A key that it inherits keeps its limits, even where the user's class gives it a plain type."""
+        method = cls.model_validate(given)
+        ours = next(base for base in cls.__mro__ if base.__module__.startswith("rl_cluster."))
+        assert issubclass(ours, Method)
+        ours.model_validate({key: value for key, value in method if key in ours.job_keys() and key in cls.job_keys()})
+        method._given = reference, given
+        return method
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Other processes have not imported the user's file, so its method travels under the name in the job."""
-        return (_from_file, (self._reference, dict(self))) if self._reference else super().__reduce_ex__(protocol)
+        """Other processes have not imported the user's file, so its method travels as the job gives it."""
+        from_file = self._given and isinstance(self._given[0], str)
+        return (_from_file, self._given) if from_file else super().__reduce_ex__(protocol)
 
 
-def _from_file(reference: str, values: dict[str, Any]) -> Method:
-    method = resolve(reference, ".", "algorithm").variant(values).model_construct(**values)
-    method._reference = reference
-    return method
+def _from_file(reference: str, given: dict[str, Any]) -> Method:
+    return resolve(reference, ".", "algorithm").of_user(reference, given)

@@ -54,8 +54,9 @@ class PolicyGradient(GradientMethod):
         gain = ratio * batch.advantages
         if self.clip:
             gain = gain.minimum(ratio.clamp(1 - self.clip, 1 + self.clip) * batch.advantages)
-        value_loss = (values - batch.returns).square()
-        return (-gain - self.entropy_weight * policy.entropy() + self.value_weight * value_loss).mean()
+        losses = {"policy_loss": -gain.mean(), "value_loss": (values - batch.returns).square().mean()}
+        bonus = self.entropy_weight * policy.entropy().mean()
+        return losses["policy_loss"] - bonus + self.value_weight * losses["value_loss"], losses
 
     @property
     def has_own_loss(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from rl_cluster.envs.loading import resolve, users_code, working_in
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job, suggestion
+from rl_cluster.job_file import PYTHON_OBJECT
 from rl_cluster.methods.base import Method
 
 # Each is imported when it is asked for, since every worker pays for its imports at start-up.
@@ -30,6 +31,11 @@ METHODS = {
 }
 
 
+def is_users_own(settings: dict[str, Any]) -> bool:
+    algorithm = settings.get("algorithm")
+    return callable(algorithm) or (isinstance(algorithm, str) and (":" in algorithm or algorithm == PYTHON_OBJECT))
+
+
 def method_class(settings: dict[str, Any]) -> type[Method]:
     """The method that a job's unchecked keys name."""
     algorithm, workdir = settings.get("algorithm"), str(settings.get("workdir") or ".")
@@ -37,7 +43,11 @@ def method_class(settings: dict[str, Any]) -> type[Method]:
     if isinstance(algorithm, str) and algorithm in METHODS:
         module, _, name = METHODS[algorithm].partition(":")
         return getattr(import_module(f"rl_cluster.methods.{module}"), name).variant(settings)
-    if not (callable(algorithm) or (isinstance(algorithm, str) and ":" in algorithm)):
+    if isinstance(algorithm, Method):
+        raise JobError(
+            f"algorithm: give the class {type(algorithm).__name__} itself, and its keys beside the job's others"
+        )
+    if not is_users_own(settings):
         own = f"name the class too, as {algorithm}:MyMethod" if str(algorithm).endswith(".py") else None
         raise JobError(f"unknown algorithm {algorithm!r}; {own or suggestion(str(algorithm), list(METHODS))}")
     with working_in(workdir), users_code("loading the algorithm"):

@@ -1,13 +1,15 @@
 """The user's callbacks, and what they can do to a run. docs/callbacks.md is their manual."""
 
-import ast
 import inspect
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.envs.env_calls import as_literal
+import numpy as np
+
+from rl_cluster.envs.env_calls import as_literal, from_literal
 from rl_cluster.envs.loading import check_arguments, resolve, users_code
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job, suggestion
@@ -51,27 +53,26 @@ class LiveRun:
     def set(self, **settings: Any) -> None:
         """Changes numbers among the method's keys, from now on."""
         job = self._steerable_job("set")
-        live = [key for key in job.method.live_keys() if type(getattr(job.method, key)) is not bool]
+        live = [key for key in job.method.live_keys() if type(getattr(job.method, key, None)) is not bool]
         for key, value in settings.items():
             if key not in live:
                 raise JobError(f"run.set: {key} cannot change while this run trains; {suggestion(key, live)}")
             if type(plain(value)) not in (int, float):
                 raise JobError(f"run.set: {key} should be a number; got {value!r:.80}")
-        changes = self.steering.settings | plain(settings)
         try:
-            method = make_job(job.settings() | changes).method
+            method = make_job(job.settings() | plain(settings)).method
         except JobError as error:
             raise JobError(f"run.set: {error}") from None
         if self._plan.architecture.shared and method.separate_critic:
             raise JobError("run.set: the critic shares its weights with the actor, so it has no step size of its own")
-        self.steering.settings = {key: getattr(method, key) for key in changes}
+        self.steering.settings = self.steering.settings | {key: getattr(method, key) for key in settings}
 
     def call_envs(self, name: str, /, *arguments: Any, **keywords: Any) -> None:
         """Calls that method of every training environment, and of each that is made later."""
         self._steerable_job("call_envs")
         if not isinstance(name, str) or (call := as_literal((name, arguments, keywords))) is None:
             raise JobError(
-                "run.call_envs takes a method's name, and then only finite numbers, text, flags, None, and lists and "
+                "run.call_envs takes a method's name, and then only numbers, text, flags, None, and lists and "
                 "dicts of them, because the call is saved with the run. For an array, pass array.tolist()"
             )
         if len(self.steering.env_calls) >= MAX_ENV_CALLS:
@@ -110,7 +111,7 @@ class Callbacks:
             name = f"{target.__name__}.{sum(type(call) is target for call in self._calls)}"
             self._instances[name] = instance, _attributes(instance)
             for key, text in self._proven.get("attributes", {}).get(name, {}).items():
-                setattr(instance, key, ast.literal_eval(text))
+                setattr(instance, key, _like(getattr(instance, key, None), from_literal(text)))
 
     def hear(self, lines: list[dict[str, Any]]) -> None:
         for line in lines:
@@ -132,4 +133,18 @@ class Callbacks:
 
 
 def _attributes(instance: Any) -> dict[str, str]:
-    return {key: text for key, value in getattr(instance, "__dict__", {}).items() if (text := as_literal(value))}
+    values = getattr(instance, "__dict__", {})
+    values = values | {key: list(value) for key, value in values.items() if isinstance(value, set | deque)}
+    values |= {key: value.tolist() for key, value in values.items() if isinstance(value, np.ndarray)}
+    return {key: text for key, value in values.items() if (text := as_literal(value))}
+
+
+def _like(fresh: Any, saved: Any) -> Any:
+    """The saved value, in the kind of container that the callback has made for it."""
+    if isinstance(fresh, np.ndarray):
+        return np.array(saved, fresh.dtype)
+    if isinstance(fresh, dict | set | deque) and isinstance(saved, dict | list):
+        fresh.clear()
+        (fresh.extend if isinstance(fresh, deque) else fresh.update)(saved)
+        return fresh
+    return saved

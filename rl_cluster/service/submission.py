@@ -13,6 +13,7 @@ from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.job import Job
 from rl_cluster.job_file import PATH_KEYS, dump_job, read_settings, readers_within, with_overrides
 from rl_cluster.job_loading import make_job
+from rl_cluster.methods.table import is_users_own
 from rl_cluster.runs.run_folder import JOB, SUMMARY, read_summary
 from rl_cluster.runs.storage import Source
 from rl_cluster.runs.store import refuse_password
@@ -41,6 +42,13 @@ def _job_and_design(settings: dict[str, Any], overrides: dict[str, Any], folder:
     return design.as_job, design
 
 
+def _names_own_method(settings: dict[str, Any]) -> bool:
+    tune = settings.get("tune")
+    axis = tune["space"].get("algorithm") if isinstance(tune, dict) and isinstance(tune.get("space"), dict) else None
+    names = axis.get("choice") if isinstance(axis, dict) else axis
+    return any(is_users_own({"algorithm": name}) for name in [settings.get("algorithm"), *(names or ())])
+
+
 def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
     """Checks a continuation here, because a refusal on the head would mark the run as failed."""
     from rl_cluster.runs.preparation import stored_job
@@ -56,6 +64,11 @@ def checked_resume(source: Source, overrides: dict[str, Any]) -> Job:
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (folder / file).write_bytes(source.read(file))
         try:
+            settings = with_overrides(read_settings(folder / JOB), overrides)
+            if _names_own_method(settings):  # Its code is on the head, which alone can check its keys.
+                common = set(Job.job_keys()) - {"algorithm", "tune"}
+                refuse_password(str(settings.get("storage")))
+                return make_job({"env": "any"} | {key: settings[key] for key in settings.keys() & common})
             if is_sweep(folder):
                 job, design = _job_and_design(read_settings(folder / JOB), overrides, folder)
                 refuse_changed_variables(design, folder, job.env_vars)  # Unlisted variables take the head's values.

@@ -223,9 +223,13 @@ class Design:
         """One trial's job. It is made from the keys as given, so each algorithm brings its own defaults."""
         own = {"tune": None, "storage": None} | ({} if seed is None else {"seed": seed})
         try:
-            return make_job(self.defaults.applied(with_overrides(self.settings, values | own)))
+            job = make_job(self.defaults.applied(with_overrides(self.settings, values | own)))
         except JobError as error:
             raise JobError(f"with {label(values)}: {error}" if values else str(error)) from None
+        if job.callbacks and job.is_tested_where_it_trains:
+            # Trials reach different levels of a curriculum, so they are scored where no callback reaches.
+            return job.model_copy(update={"evaluation": job.evaluation.model_copy(update={"env_kwargs": {}})})
+        return job
 
     @property
     def milestones(self) -> list[int | None]:

@@ -20,6 +20,8 @@ from rl_cluster.training.progress import REWARD_WINDOW, Progress
 
 # So many non-finite pushes within so many end the run.
 FAULT_LIMIT, FAULT_WINDOW = 5, 1000
+# A learner that is always due would otherwise keep workers that take turns with it from ever stepping again.
+MOST_UPDATES_PER_STEP = 32
 Outcome = tuple[np.ndarray, Metrics] | Exception  # Of one step of the learner.
 
 
@@ -117,8 +119,9 @@ class ParameterServer:
             waits = member and (push.worker in self._held or push.worker in self._paused)
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
         member.sequence, member.moved_at = push.sequence, awake_time()
-        member.pushes += 1
-        member.episodes += len(push.stats.episodes)
+        if counted:  # A worker has not shown that it is healthy until it has learned from what it played.
+            member.pushes += 1
+            member.episodes += len(push.stats.episodes) + len(member.unlearned.episodes if member.unlearned else ())
         self._incidents += push.stats.incidents
         self._env_calls_made = max(self._env_calls_made, push.stats.env_calls_made)
         if not self.method.asynchronous:
@@ -210,16 +213,19 @@ class ParameterServer:
                 self._in_background(step)
             else:
                 self._publish(step())
+                if ending or (self.job.stop.seconds and self.progress.seconds >= self.job.stop.seconds):
+                    return
 
     def _hand_over(self, enough: int, context: Context) -> bool:
         """Returns whether a step is due."""
         try:
             with users_code("the learner"):
                 self.learner.method = self.method.at(context)
-                if len(self._gathered) >= enough:
+                if fresh := len(self._gathered) >= enough:
                     self._received, self._gathered = self._gathered, []
                     self.learner.receive([push.contribution for push in self._received], context)
-                if self.learner.is_due(context):
+                _check_state(self.learner.state)
+                if (fresh or self.version < MOST_UPDATES_PER_STEP * context.steps) and self.learner.is_due(context):
                     return True
         except (RunFailed, JobError) as error:
             self.failure = str(error)
@@ -357,6 +363,16 @@ class ParameterServer:
         return Snapshot(
             self.weights,
             self.statistics,
-            {name: array.copy() for name, array in self.learner.state.items()},
+            {name: np.array(value, order="C") for name, value in self.learner.state.items() if _is_numeric(value)},
             record,
         )
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf")
+
+
+def _check_state(state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if not _is_numeric(value):
+            raise JobError(f"the learner's state[{name!r}] should be a number or a NumPy array, to be saved")

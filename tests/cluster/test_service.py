@@ -316,6 +316,8 @@ def test_a_method_and_a_callback_in_the_users_files_are_sent_with_the_job(head, 
     name = head("submit", project / "own_method.yaml", "workers=1", "stop={steps: 9000}", "callbacks=[steer.py:halve]")
     shutil.rmtree(project)
     assert head.until(name)["status"] == "SUCCEEDED"
+    assert head("submit", "--resume", name, "stop.steps=14000", "huber_delta=2") == name
+    assert head.until(name)["steps"] >= 14000
     head("fetch", name, "--out", tmp_path / "fetched")
     last = read_metrics(tmp_path / "fetched")[-1]
     assert last["kl_weight"] == 0.5 and last["kl"] > 0

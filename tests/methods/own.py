@@ -1,11 +1,12 @@
 """Methods as users write them."""
 
+import enum
 import time
 from pathlib import Path
 from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import BaseModel, Field, field_validator
 
 import rl_cluster
 from rl_cluster import Constant
@@ -84,7 +85,7 @@ class ReplayLearner(rl_cluster.Learner):
 
 
 class Careless(Replay):
-    slip: Literal["changes the weights", "reuses its array", "forgets the metrics", "cannot receive"]
+    slip: Literal["changes the weights", "reuses its array", "forgets the metrics", "cannot receive", "keeps a list"]
 
     def learner(self, setup, state):
         return CarelessLearner(self, setup, state)
@@ -102,4 +103,45 @@ class CarelessLearner(rl_cluster.Learner):
             weights += 1
         mine = self.state.setdefault("mine", np.zeros(len(weights), np.float32))
         mine += 1
-        return mine if self.method.slip == "forgets the metrics" else (mine, {})
+        self.state["count"] = [] if self.method.slip == "keeps a list" else self.state.get("count", np.array(0)) + 1
+        return mine if self.method.slip == "forgets the metrics" else (mine, {"norm": np.linalg.norm(mine)})
+
+
+class Restless(Replay):
+    def learner(self, setup, state):
+        return RestlessLearner(self, setup, state)
+
+
+class RestlessLearner(ReplayLearner):
+    def is_due(self, context):
+        return "seen" in self.state
+
+
+class Shape(enum.Enum):
+    SQUARE = "square"
+
+
+class Limits(BaseModel):
+    low: float = 0.0
+
+
+class Typed(rl_cluster.A3CPPO):
+    shape: Shape = Shape.SQUARE
+    limits: Limits = Limits()
+    target: float | None = None
+    percent: float = 10
+    epochs: int = 2
+    typo: bool = False
+
+    @field_validator("percent")
+    @classmethod
+    def _as_fraction(cls, value):
+        return value / 100
+
+    def loss(self, batch, policy, values):
+        loss, metrics = super().loss(batch.advantage if self.typo else batch, policy, values)
+        return loss, metrics | {"fraction": self.percent, "low": self.limits.low, "aim": self.target or 0}
+
+
+class BadDefault(rl_cluster.A3C):
+    cap: float = Field(0, gt=0)

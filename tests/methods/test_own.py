@@ -61,7 +61,10 @@ def test_its_loss_trains_and_its_keys_are_stored_resumed_and_reported(train, pro
 def test_its_policy_loads_and_is_scored_without_its_file(train, project):
     run = train(**project, gamma=0.5, stop={"steps": 3000}, evaluation={"episodes": 4})
     score = rl_cluster.evaluate(run)
-    Path(project["workdir"], "mine.py").unlink()
+    file = Path(project["workdir"], "mine.py")
+    file.write_text(file.read_text().replace("spite", "malice"))
+    assert rl_cluster.evaluate(run) == score
+    file.unlink()
     assert rl_cluster.evaluate(run) == score
     assert rl_cluster.load_policy(run, latest=True).act([4, 5], greedy=True) == 0  # The wrong one of −1 and 0.
     with pytest.raises(JobError, match=r"there is no file .*mine\.py"):
@@ -77,6 +80,9 @@ def test_its_policy_loads_and_is_scored_without_its_file(train, project):
         ({"algorithm": "mine.py"}, "name the class too"),
         ({"algorithm": "mine.py:Contrry"}, "has no class or function 'Contrry'; it has: .*Contrary"),
         ({"algorithm": "mine.py:ReplayLearner"}, "should be a subclass of a method"),
+        ({"algorithm": "mine.py:Typed", "epochs": 0}, "epochs: should be greater than or equal to 1"),
+        ({"algorithm": "mine.py:BadDefault"}, "should be greater than 0"),
+        ({"algorithm": own.Contrary()}, "give the class Contrary itself"),
         ({"algorithm": "mine.py:Abstract"}, "has no learner"),
         ({"algorithm": "mine.py:Clashing"}, "has a key 'seed', as every job has"),
         ({"algorithm": "mine.py:Broken", "critic_fit": "lbfgs"}, "its loss cannot be replaced"),
@@ -105,12 +111,39 @@ def test_a_loss_that_is_not_one_number_with_gradients_is_named(train, fault):
     [
         ("changes the weights", "read-only"),
         ("forgets the metrics", "should return 4 weights and a dict of metrics"),
+        ("keeps a list", r"state\['count'\] should be a number or a NumPy array"),
         ("cannot receive", "(?s)the learner failed.*no such buffer"),
     ],
 )
 def test_a_slip_in_a_learner_is_named(train, slip, message):
     with pytest.raises(RunFailed, match=message):
         train(**TABLE, algorithm=own.Careless, slip=slip)
+
+
+def test_numpy_numbers_in_a_learners_state_and_metrics_are_saved(train):
+    run = train(**TABLE, algorithm=own.Careless, slip="reuses its array", stop={"steps": 128})
+    assert (load_checkpoint(run.path).snapshot.rule["count"], run.metrics[-1]["norm"]) == (2, 3)
+
+
+def test_a_learner_that_is_always_due_lets_the_workers_have_their_turn(train):
+    summary = train(**TABLE, algorithm=own.Restless, stop={"steps": 128}).summary
+    assert (summary["stop_reason"], summary["steps"]) == ("steps", 128) and 128 < summary["updates"] < 5000
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_keys_of_the_users_own_types_reach_the_loss_unchanged_after_a_resume(ray_here, train, project, workers):
+    job = project | {"algorithm": "mine.py:Typed", "limits": {"low": 3}, "percent": 50, "workers": workers}
+    run = train(**job, stop={"steps": 4000}, callbacks=[lambda metrics, run: run.set(target=7)])
+    rl_cluster.resume(run, progress=False, callbacks=[], stop={"steps": 8000})
+    assert (
+        run.metrics[-1].items() >= {"fraction": 0.5, "low": 3, "aim": 7}.items() and run.metrics[-1]["value_loss"] > 0
+    )
+
+
+@pytest.mark.slow
+def test_a_loss_that_fails_after_each_rollout_ends_the_run_on_ray(ray_here, train, project):
+    with pytest.raises(RunFailed, match=r"(?s)3 times in a row.*no attribute 'advantage'"):
+        train(**project | {"algorithm": "mine.py:Typed"}, typo=True, workers=1, stop={"seconds": 60})
 
 
 def test_published_weights_stay_as_they_were_though_the_learner_reuses_its_array():
