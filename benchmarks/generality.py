@@ -59,7 +59,7 @@ class Ours:
         self.team = LocalTeam(self.plan)
         snapshot.record["generation"] = 0
         self.team.start(snapshot)
-        self.team._hire()
+        self.team._start_workers()
         self.worker = self.team.workers[0]
 
     def update(self):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from rl_cluster.cluster.roles import evaluation_for, team_for
+from rl_cluster.cluster.roles import evaluator_for, team_for
 from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_loading import load_job
@@ -26,7 +26,7 @@ def reach(algorithm: str, seed: int, spares: dict) -> tuple[int, float] | None:
     began, passed = time.monotonic(), []
     prepared = prepare(load_job(None, JOB | {"algorithm": algorithm, "seed": seed}))
     with tempfile.TemporaryDirectory() as folder, EvaluatorProcess() as process:
-        driver = Driver(Path(folder), prepared, team_for(prepared.plan, spares), evaluation_for(prepared.plan, process))
+        driver = Driver(Path(folder), prepared, team_for(prepared.plan, spares), evaluator_for(prepared.plan, process))
 
         def watch(status):
             for report in status.reports:

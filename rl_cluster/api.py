@@ -8,15 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from rl_cluster.cluster.roles import evaluation_for, team_for
+from rl_cluster.cluster.roles import evaluator_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import Interrupted, JobError
-from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
-from rl_cluster.evaluation.process import EvaluatorProcess
-from rl_cluster.evaluation.readings import Request, episode_count, step_limit
+from rl_cluster.evaluation.evaluator import Evaluator
+from rl_cluster.evaluation.process import AnyEvaluator, EvaluatorProcess
+from rl_cluster.evaluation.results import Request, episode_count, step_limit
 from rl_cluster.job import Job
 from rl_cluster.job_file import read_settings
 from rl_cluster.job_loading import load_job
+from rl_cluster.runs.deferred_evaluation import evaluate_if_due, evaluator_without_ray
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.mirror import check_storage, mirrored
@@ -31,7 +32,6 @@ from rl_cluster.runs.preparation import (
 from rl_cluster.runs.run_folder import JOB, FolderLock, new_folder, read_metrics, read_summary, refuse_if_taken
 from rl_cluster.runs.saved_policy import policy_of
 from rl_cluster.runs.selection import Wanted, final_evaluation_is_due, select_checkpoint
-from rl_cluster.runs.settling import evaluation_without_ray, settle
 from rl_cluster.runs.signals import stop_requests
 from rl_cluster.runs.video import record_video
 from rl_cluster.sweeps.sweep_folder import is_sweep
@@ -78,13 +78,13 @@ def train_job(job: Job, out: Location | None, address: str | None, progress: boo
     prepared = prepare(job)
     with contextlib.ExitStack() as stack:
 
-        def claim() -> Path:
+        def make_folder() -> Path:
             path = new_folder(job, job.algorithm_name.rpartition(":")[2]) if out is None else Path(out).absolute()
             stack.enter_context(contextlib.closing(FolderLock(path)))
             refuse_if_taken(path)
             return path
 
-        return _drive(prepared, claim, address, progress)
+        return _drive(prepared, make_folder, address, progress)
 
 
 def tune(
@@ -130,12 +130,12 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
 
 
 @contextlib.contextmanager
-def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team, Evaluation]]:
+def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team, AnyEvaluator]]:
     if address and not plan.job.workers:
         raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
     if not (trains and plan.job.workers):
-        with evaluation_without_ray(plan, bool(plan.job.workers)) as evaluation:
-            yield LocalTeam(plan), evaluation
+        with evaluator_without_ray(plan, bool(plan.job.workers)) as evaluator:
+            yield LocalTeam(plan), evaluator
         return
     with EvaluatorProcess() as process, contextlib.ExitStack() as ray_stack:
         if plan.job.evaluates:  # Its imports use a core that is idle while this process imports Ray.
@@ -147,18 +147,18 @@ def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team
         # A Ray of our own shuts down during the final evaluation, which does not need it.
         team = AbandonableTeam(team_for(plan), ray_stack.close if embedded else lambda: None)
         try:
-            yield team, evaluation_for(plan, process)
+            yield team, evaluator_for(plan, process)
         finally:
             team.wait_until_closed()
 
 
 def _drive(
-    prepared: Prepared, claim: Callable[[], Path], address: str | None, progress: bool, trains: bool = True
+    prepared: Prepared, make_folder: Callable[[], Path], address: str | None, progress: bool, trains: bool = True
 ) -> Run:
     """`claim` gives the folder. It comes last, so that a job that is refused leaves nothing behind."""
     plan = prepared.plan
     with stop_requests() as request, _roles(plan, address, trains) as roles, contextlib.ExitStack() as stack:
-        driver = Driver(claim(), prepared, *roles)
+        driver = Driver(make_folder(), prepared, *roles)
         request.on_signal = driver.interrupt
         if request.signal_number:
             driver.interrupt()
@@ -195,7 +195,7 @@ def evaluate(
         raise JobError(f"{folder} is a sweep; name the folder of one of its trials, such as {trial}")
     overrides = settings if episodes is None else settings | {"evaluation.episodes": episodes}
     stored_job(folder, overrides, trains=False)  # A mistyped key is refused before anything is played.
-    problems = settle(folder, settings) if wanted.is_best else []
+    problems = evaluate_if_due(folder, settings) if wanted.is_best else []
     chosen = select_checkpoint(folder, wanted)
     plan = plan_to_evaluate(folder, overrides, chosen.checkpoint)
     job, stored = plan.job, chosen.checkpoint._replace(architecture=plan.architecture)
@@ -205,11 +205,11 @@ def evaluate(
         if file:
             record_video(plan, policy_of(stored, job.workdir, seed), file, greedy, seed)
         with contextlib.closing(Evaluator(plan)) as evaluator:
-            reading = evaluator.read(
+            result = evaluator.evaluate(
                 Request(stored.snapshot, greedy, count, seed, step_limit(job), env_calls=plan.env_calls)
             )
     source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
     for notice in problems + chosen.notices:
         warnings.warn(notice, stacklevel=2)
     notes = {"skipped_checkpoints": stored.skipped, "notices": problems + chosen.notices}
-    return reading.result(job.method.gamma) | source | notes
+    return result.as_dict(job.method.gamma) | source | notes

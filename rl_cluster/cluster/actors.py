@@ -109,7 +109,11 @@ class ServerActor:
             if due := self._waiting.pop(worker, None):
                 due.set_result(reply)
         server = self.server
-        if server.stop_reason or server.freezer.has_claim or (server.awaits_callbacks and server.reports):
+        if (
+            server.stop_reason
+            or server.snapshotter.has_unconfirmed_target
+            or (server.awaits_callbacks and server.reports)
+        ):
             self._urgent.set()
 
     async def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
@@ -127,8 +131,8 @@ class ServerActor:
             self._urgent.clear()
         return self.server.poll()
 
-    async def reject_claim(self) -> None:
-        self._deliver(self.server.reject_claim())
+    async def reject_target(self) -> None:
+        self._deliver(self.server.reject_target())
 
     async def steer(self, steering: Steering) -> None:
         self._deliver(self.server.steer(steering))

@@ -204,8 +204,8 @@ class RayTeam:
                 raise RunFailed(f"waited {PATIENCE_SECONDS:.0f} s for nodes to join: {lack}")
             self._served_at = now
 
-    def reject_claim(self) -> None:
-        self._ask(self.server.reject_claim.remote())
+    def reject_target(self) -> None:
+        self._ask(self.server.reject_target.remote())
 
     def steer(self, steering: Steering) -> None:
         self._ask(self.server.steer.remote(steering))

@@ -363,8 +363,8 @@ class RllibTeam:
             report["staleness_max"] = None  # RLlib gives only a mean.
         return status
 
-    def reject_claim(self) -> None:
-        self.server.reject_claim()
+    def reject_target(self) -> None:
+        self.server.reject_target()
 
     def steer(self, steering: Steering) -> None:
         self.server.steer(steering)

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
-from rl_cluster.evaluation.process import EvaluatorProcess
+from rl_cluster.evaluation.evaluator import Evaluator
+from rl_cluster.evaluation.process import AnyEvaluator, EvaluatorProcess
 from rl_cluster.training.local_team import LocalTeam
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.team import Team
@@ -23,7 +23,7 @@ def team_for(plan: Plan, spares: dict[str, list[Any]] | None = None) -> Team:
     return RayTeam(plan, spares)
 
 
-def evaluation_for(plan: Plan, process: EvaluatorProcess) -> Evaluation:
+def evaluator_for(plan: Plan, process: EvaluatorProcess) -> AnyEvaluator:
     if not plan.job.workers:
         return Evaluator(plan)
     import ray

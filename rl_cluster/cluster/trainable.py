@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray import tune
 
-from rl_cluster.cluster.roles import evaluation_for, team_for
+from rl_cluster.cluster.roles import evaluator_for, team_for
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.process import EvaluatorProcess
@@ -109,7 +109,7 @@ class Trainable(tune.Trainable):
         team = LocalTeam(plan) if already_reached(prepared) else team_for(plan, self._spares)
         if job.workers and job.evaluates:
             self._evaluator.start()
-        self._driver = Driver(path, prepared, team, evaluation_for(plan, self._evaluator))
+        self._driver = Driver(path, prepared, team, evaluator_for(plan, self._evaluator))
         self._conclusion: Generator[Status, None, None] | None = None
         self._report: dict[str, Any] = {}
         self._held.enter_context(stop_requests()).on_signal = self._on_signal
@@ -219,7 +219,7 @@ def _scores(driver: Driver, by_last_weights: bool) -> dict[str, Any]:
         driver.summary["episodes"] or job.continuing or best["episodes"] > best["cut_short"]
     ):
         return {"evaluation_score": None, "evaluation_actions": None}
-    score = driver.judge.last_weights.get("evaluation_score", best["score"]) if by_last_weights else best["score"]
+    score = driver.evaluations.last_weights.get("evaluation_score", best["score"]) if by_last_weights else best["score"]
     return {"evaluation_score": score, "evaluation_actions": best["actions"]}
 
 

@@ -35,9 +35,9 @@ def evaluation_job(job: Job) -> Job:
     parameters = inspect.signature(creator).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return tested
-    known = {*parameters, *(job.evaluation.env_kwargs or ()), *(["max_episode_steps"] if spec else ())}
+    cached = {*parameters, *(job.evaluation.env_kwargs or ()), *(["max_episode_steps"] if spec else ())}
     return tested.model_copy(
-        update={"env_kwargs": {key: item for key, item in tested.env_kwargs.items() if key in known}}
+        update={"env_kwargs": {key: item for key, item in tested.env_kwargs.items() if key in cached}}
     )
 
 

@@ -5,7 +5,7 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Generator, Hashable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,29 +13,13 @@ from rl_cluster.clock import awake_time
 from rl_cluster.envs.env_batch import EnvBatch, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.envs.task import open_batch
-from rl_cluster.evaluation.habits import Habits, digest, find_habits, period
-from rl_cluster.evaluation.readings import Cost, Reading, Request
+from rl_cluster.evaluation.results import Cost, EvalResult, Request
+from rl_cluster.evaluation.seeding import Seeding, digest, period, probe_seeding
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.network import Network
 from rl_cluster.rollout import Collector, Episode
 from rl_cluster.training.plan import Plan
 from rl_cluster.variables import expanded
-
-
-class Evaluation(Protocol):
-    """An evaluator as the judge sees it, in this process or in another."""
-
-    def play(self, request: Request) -> Generator[None, None, Reading]:
-        """Yields until the reading is there, and raises RunFailed if the simulator fails."""
-
-    def wait(self, seconds: float) -> None:
-        """Returns early if a reading comes."""
-
-    def interrupt(self) -> None:
-        """Safe in a signal handler."""
-
-    def close(self) -> None:
-        """Closes the environments."""
 
 
 class _OverLimit(Exception):
@@ -47,34 +31,36 @@ class Evaluator:
 
     def __init__(self, plan: Plan, watch: Watch | None = None) -> None:
         self.plan, self.watch = plan, watch or Watch()
-        self.meanwhile: Callable[[], None] = lambda: None  # Called before each step.
+        self.on_step: Callable[[], None] = lambda: None  # Called before each step.
         self.opening = False
         self._network: Network | None = None
         self._batch: EnvBatch | None = None
         self._batch_is_for_training_env = False
-        self._habits: dict[bool, Habits] = {}  # By whether it is the training environment.
+        self._seeding: dict[bool, Seeding] = {}  # By whether it is the training environment.
 
-    def play(self, request: Request) -> Generator[None, None, Reading]:
+    def play(self, request: Request) -> Generator[None, None, EvalResult]:
+        """A generator like `EvaluatorProcess.play`, though it never has to wait."""
         yield from ()
-        return self.read(request.starting_at(awake_time()))
+        return self.evaluate(request.starting_at(awake_time()))
 
     def wait(self, seconds: float) -> None:
         """`play` never waits here."""
 
     def interrupt(self) -> None:
+        """Safe in a signal handler."""
         self.watch.halted = True
 
-    def read(self, request: Request) -> Reading:
+    def evaluate(self, request: Request) -> EvalResult:
         try:
             with users_code("evaluation"):
-                return self._read(request)
+                return self._evaluate(request)
         except Exception:
             self._discard()
             raise
         finally:
             self.watch.in_environment = self.opening = False
 
-    def _read(self, request: Request) -> Reading:
+    def _evaluate(self, request: Request) -> EvalResult:
         on_training_env = request.on_training_env or not self.plan.test
         plan = self.plan if on_training_env else self.plan.for_evaluation()
         scenarios = None if request.on_training_env else expanded(plan.job.evaluation.options, "evaluation.options")
@@ -96,22 +82,24 @@ class Evaluator:
             self.opening, self.watch.in_environment = False, True
             return self._batch
 
-        def play(habits: Habits) -> Reading:
-            batch = batch_of(min(request.episodes, habits.copies), new=habits.stride > 0)
+        def play(seeding: Seeding) -> EvalResult:
+            batch = batch_of(min(request.episodes, seeding.copies), new=seeding.stride > 0)
             collector = Collector(batch, network, np.random.default_rng(request.seed))
-            return _Player(plan, request, collector, self.meanwhile).play(habits, scenarios)
+            return _Player(plan, request, collector, self.on_step).play(seeding, scenarios)
 
         if plan.task.backend != "plain":
-            return play(Habits(True, plan.most_envs))
-        if on_training_env not in self._habits:
-            self._habits[on_training_env] = find_habits(plan, lambda: batch_of(1, new=True), scenarios and scenarios[0])
-        if (habits := self._habits[on_training_env]).stride > 1:
-            with contextlib.suppress(LookupError, StopIteration):  # The list may have an end.
+            return play(Seeding(True, plan.most_envs))
+        if on_training_env not in self._seeding:
+            self._seeding[on_training_env] = probe_seeding(
+                plan, lambda: batch_of(1, new=True), scenarios and scenarios[0]
+            )
+        if (seeding := self._seeding[on_training_env]).stride > 1:
+            with contextlib.suppress(LookupError, StopIteration):  # The environment's list of episodes may run out.
                 # Episodes come round again if the list is short, or if the stride divides it.
-                if len((reading := play(habits)).episodes) == reading.played:
-                    return reading
-            self._habits[on_training_env] = habits = habits._replace(stride=1)
-        return play(habits)
+                if len((result := play(seeding)).episodes) == result.played:
+                    return result
+            self._seeding[on_training_env] = seeding = seeding._replace(stride=1)
+        return play(seeding)
 
     def _discard(self) -> None:
         """After an error the environments are in no known state, and the error matters more than a failed close."""
@@ -130,8 +118,8 @@ class Evaluator:
 class _Player:
     """Plays one request, in waves of as many episodes as there are environments."""
 
-    def __init__(self, plan: Plan, request: Request, collector: Collector, meanwhile: Callable[[], None]) -> None:
-        self.plan, self.request, self.collector, self.meanwhile = plan, request, collector, meanwhile
+    def __init__(self, plan: Plan, request: Request, collector: Collector, on_step: Callable[[], None]) -> None:
+        self.plan, self.request, self.collector, self.on_step = plan, request, collector, on_step
         self._exploration = plan.job.method.exploration_at()
         self._action_rng = np.random.default_rng([request.seed, 1])
         self._began, self._calls_before = awake_time(), collector.batch.watch.calls
@@ -142,12 +130,12 @@ class _Player:
         batch = self.collector.batch
         if batch.can_pause:
             steps = batch.watch.calls - self._calls_before - self._resets
-        else:  # All of them step together, perhaps for the price of a worker's larger batch.
+        else:  # A vector environment steps every copy, which may take as long as a worker's larger batch.
             steps = self._forward_passes * max(batch.size, self.plan.envs_per_worker)
         return Cost(self._forward_passes, steps, self._resets, awake_time() - self._began)
 
     def _choose(self, distribution: Distribution) -> np.ndarray:
-        self.meanwhile()
+        self.on_step()
         if self._cost().exceeds(self.request.limit):
             raise _OverLimit
         self._forward_passes += 1
@@ -162,25 +150,25 @@ class _Player:
             self._resets += 1
             self.collector.batch.begin_episodes([None if place else seed], [None])
 
-    def play(self, habits: Habits, scenarios: list[dict[str, Any]] | None) -> Reading:
+    def play(self, seeding: Seeding, scenarios: list[dict[str, Any]] | None) -> EvalResult:
         request, collector = self.request, self.collector
         episodes: list[Episode] = []
         traces: list[Hashable] = []
         cut_short = 0
-        while (left := request.episodes - len(episodes)) and not (
-            episodes and self._cost().seconds > request.soft_seconds
-        ):
+        while left := request.episodes - len(episodes):
+            if episodes and self._cost().seconds > request.soft_seconds:
+                break
             count = min(left, collector.batch.size)
             # An environment that does not follow seeds may start its scenarios again at each one, so it gets only one.
-            seeds: list[Any] = collector.draw_seeds()[:count] if habits.seeded or scenarios or not episodes else [None]
-            if skipped := habits.stride and (habits.stride - 1 if episodes else request.seed % habits.stride):
+            seeds: list[Any] = collector.draw_seeds()[:count] if seeding.seeded or scenarios or not episodes else [None]
+            if skipped := seeding.stride and (seeding.stride - 1 if episodes else request.seed % seeding.stride):
                 self._skip(skipped, seeds[0])
                 seeds = [None]
             options = [_scenario(scenarios, len(episodes) + row, request.episodes) for row in range(count)]
             self._resets, self._actions_digest, collector.episodes = self._resets + count, 0, []
             try:
                 first, cut = collector.play(self._choose, seeds, options, request.step_limit)
-            except _OverLimit:  # The wave's short episodes go too, or they would be favoured.
+            except _OverLimit:  # The wave's finished episodes are dropped too, or short ones would be favoured.
                 break
             episodes, cut_short = episodes + collector.episodes, cut_short + cut
             traces += [
@@ -188,19 +176,17 @@ class _Player:
                 for row, episode in enumerate(collector.episodes)
             ]
         differing = len(episodes)
-        if not habits.seeded:
+        if not seeding.seeded:
             differing = min(differing, math.lcm(period(traces), len(scenarios) if scenarios else 1))
         elif not collector.batch.can_pause and request.greedy and len(set(traces)) == 1:
             differing = 1
-        cut_short = min(cut_short, differing)
-        job = self.plan.job
-        return Reading(
+        return EvalResult(
             episodes[:differing],
             len(episodes),
-            cut_short,
+            min(cut_short, differing),
             request.greedy,
             request.step_limit,
-            job.continuing,
+            self.plan.job.continuing,
             self._cost(),
         )
 

@@ -26,7 +26,7 @@ from rl_cluster.envs.env_batch import Halted, Watch
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.evaluator import Evaluator
-from rl_cluster.evaluation.readings import OutOfTime, Reading, Request
+from rl_cluster.evaluation.results import EvalResult, OutOfTime, Request
 from rl_cluster.training.packed_plan import pack_with, unpacked_in
 from rl_cluster.training.plan import CLOSE_SECONDS, Plan
 
@@ -53,7 +53,7 @@ class EvaluatorProcess:
         self.stop()
 
     def start(self) -> None:
-        """The first request does this too; calling it sooner hides the time that the imports take."""
+        """The first request starts the process too; starting it sooner hides the time that its imports take."""
         if self._process:
             return
         self._connection, theirs = Pipe()
@@ -77,21 +77,22 @@ class EvaluatorProcess:
         return self
 
     def _send(self, *messages: Any) -> futures.Future[Any]:
-        """A thread does the talking, because even a send blocks if the other side is frozen."""
+        """Sends and receives in a thread, because even a send blocks if the evaluator's process is frozen."""
         connection = self._connection
 
         def talk() -> Any:
             for message in messages:
                 connection.send(message)
             while isinstance(message := connection.recv(), str):
-                self._heard = message, awake_time()
+                self._heartbeat = message, awake_time()
             return message
 
-        self._heard = OPENING, awake_time()
+        self._heartbeat = OPENING, awake_time()
         self._answer = in_thread(talk)
         return self._answer
 
-    def play(self, request: Request) -> Generator[None, None, Reading]:
+    def play(self, request: Request) -> Generator[None, None, EvalResult]:
+        """Yields until the result is there, and raises RunFailed if the simulator fails."""
         request = request.starting_at(awake_time())
         self.start()
         assert self._process
@@ -101,8 +102,8 @@ class EvaluatorProcess:
         self._has_plan = True
         try:
             while not answer.done() and self._process.poll() is None:
-                doing, heard_at = self._heard
-                if awake_time() - heard_at > timeouts[doing] + HEARTBEAT_SECONDS:
+                doing, heartbeat_at = self._heartbeat
+                if awake_time() - heartbeat_at > timeouts[doing] + HEARTBEAT_SECONDS:
                     self._kill()
                     raise RunFailed(f"the evaluator hung for over {timeouts[doing]:g} s (step_timeout)")
                 if awake_time() > request.deadline + HALTING_SECONDS:
@@ -120,6 +121,7 @@ class EvaluatorProcess:
         return outcome
 
     def wait(self, seconds: float) -> None:
+        """Returns early if a result comes."""
         futures.wait([self._answer] if self._answer else [], seconds)
 
     def interrupt(self) -> None:
@@ -136,7 +138,7 @@ class EvaluatorProcess:
     def stop(self) -> None:
         if self._process and self._has_plan:
             self._process.terminate()
-            stuck = awake_time() - self._heard[1] > HALTING_SECONDS and not (self._answer and self._answer.done())
+            stuck = awake_time() - self._heartbeat[1] > HALTING_SECONDS and not (self._answer and self._answer.done())
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(0 if stuck else CLOSE_SECONDS)
         self._kill()
@@ -151,6 +153,9 @@ class EvaluatorProcess:
         return process.wait()
 
 
+AnyEvaluator = Evaluator | EvaluatorProcess
+
+
 def serve(descriptor: int) -> None:
     """The child's main loop. A tuple assigns a run, a request is played, and None closes the run."""
     os.set_inheritable(descriptor, False)
@@ -158,7 +163,7 @@ def serve(descriptor: int) -> None:
     evaluator: Evaluator | None = None
     busy = waiting = False
 
-    def beat(driver: int) -> None:
+    def send_heartbeats(driver: int) -> None:
         """Silence tells the driver that one call into the simulator has not returned."""
         seen = None
         while os.getppid() == driver:
@@ -180,14 +185,14 @@ def serve(descriptor: int) -> None:
             raise Halted
 
     signal.signal(signal.SIGTERM, halt)
-    threading.Thread(target=beat, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=send_heartbeats, args=[os.getppid()], daemon=True).start()
     run, assignment = contextlib.ExitStack(), None
     with contextlib.suppress(BaseException), run:  # A driver that has gone, or SIGTERM, ends the loop.
         while not watch.halted:
             waiting = True
             message = connection.recv()
             waiting = False
-            answer: Reading | Exception | None = None
+            answer: EvalResult | Exception | None = None
             if isinstance(message, tuple):
                 assignment = message
                 continue
@@ -198,7 +203,7 @@ def serve(descriptor: int) -> None:
                 else:
                     busy = True
                     evaluator = evaluator or _opened(run, assignment, watch)
-                    answer = evaluator.read(message)
+                    answer = evaluator.evaluate(message)
             except (JobError, RunFailed) as error:
                 answer = error
             with sending:

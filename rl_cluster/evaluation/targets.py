@@ -4,11 +4,12 @@ import math
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from rl_cluster.evaluation.periodic import halvings
-from rl_cluster.evaluation.readings import OutOfTime
-from rl_cluster.evaluation.referee import CONFIRMATION, Contender, Entry, Referee, Steps
+from rl_cluster.evaluation.budget import round_sizes
+from rl_cluster.evaluation.candidates import Candidate, CandidatePolicy
+from rl_cluster.evaluation.results import OutOfTime
+from rl_cluster.evaluation.scoring import CONFIRMATION, Pausable, Scorer
 from rl_cluster.rollout import Episode
-from rl_cluster.training.messages import Claim
+from rl_cluster.training.messages import UnconfirmedTarget
 
 MOST_CHECKS = 4
 STANDARD_ERRORS = 2  # A check that is so far above the target needs no more episodes.
@@ -17,13 +18,13 @@ ROUND_SHARE, ROUND_SECONDS, FEWEST_EPISODES = 0.05, 2.0, 5
 
 
 class Confirmation(NamedTuple):
-    entry: Entry
+    policy: CandidatePolicy
     key: str
     target: float
 
     def record(self) -> dict[str, Any]:
-        actions = "greedy" if self.entry.greedy else "sampled"
-        return {"key": self.key, "target": self.target, "steps": self.entry.contender.steps, "actions": actions}
+        actions = "greedy" if self.policy.greedy else "sampled"
+        return {"key": self.key, "target": self.target, "steps": self.policy.candidate.steps, "actions": actions}
 
 
 def margins(episodes: list[Episode], key: str, target: float) -> list[float]:
@@ -35,34 +36,36 @@ def margins(episodes: list[Episode], key: str, target: float) -> list[float]:
     return [episode.info.get(key.removeprefix("info."), -math.inf) - target for episode in episodes]
 
 
-def confirm(referee: Referee, claim: Claim, deadline: float) -> Steps[Confirmation | None]:
+def confirm(scorer: Scorer, unconfirmed: UnconfirmedTarget, deadline: float) -> Pausable[Confirmation | None]:
     """One round finds a way of acting that seems to meet a target, and fresh rounds check it."""
-    job, allowance, limit = referee.job, referee.allowance, referee.training_step_limit
-    episodes, contender = job.evaluation.episodes, Contender(claim.snapshot)
-    if not referee.plan.repeats:
-        seconds = ROUND_SECONDS + ROUND_SHARE * allowance.seconds
-        sizes = halvings(episodes, FEWEST_EPISODES)
-        episodes = next((size for size in sizes if allowance.likely_cost(size, limit).seconds <= seconds), sizes[-1])
+    job, budget, limit = scorer.job, scorer.budget, scorer.training_step_limit
+    episodes, candidate = job.evaluation.episodes, Candidate(unconfirmed.snapshot)
+    if not scorer.plan.repeats:
+        seconds = ROUND_SECONDS + ROUND_SHARE * budget.seconds
+        sizes = round_sizes(episodes, FEWEST_EPISODES)
+        episodes = next((size for size in sizes if budget.likely_cost(size, limit).seconds <= seconds), sizes[-1])
 
-    def play(entry: Entry, number: int) -> Steps[list[Episode]]:
-        round_ = (CONFIRMATION, contender.steps, number)
-        request = referee.request(entry, round_, episodes, on_training_env=True, step_limit=limit, deadline=deadline)
-        reading = yield from referee.evaluation.play(request)
-        if reading.played < episodes:
+    def play(policy: CandidatePolicy, number: int) -> Pausable[list[Episode]]:
+        round_ = (CONFIRMATION, candidate.steps, number)
+        result = yield from scorer.play(
+            policy, round_, episodes, on_training_env=True, step_limit=limit, deadline=deadline
+        )
+        if result.played < episodes:
             raise OutOfTime
-        return reading.episodes
+        return result.episodes
 
-    for entry in referee.entries(contender):
-        screened = yield from play(entry, 0)
-        targets = {key: job.stop.targets[key] for key in claim.targets}
-        key = next((key for key in targets if fmean(margins(screened, key, targets[key])) >= 0), None)
+    targets = {key: job.stop.targets[key] for key in unconfirmed.targets}
+    for policy in scorer.policies(candidate):
+        first_round = yield from play(policy, 0)
+        key = next((key for key in targets if fmean(margins(first_round, key, targets[key])) >= 0), None)
+        if key is None:
+            continue
         checked: list[float] = []
-        for number in range(1, MOST_CHECKS + 1) if key else ():
-            assert key
-            checked += margins((yield from play(entry, number)), key, targets[key])
+        for number in range(1, MOST_CHECKS + 1):
+            checked += margins((yield from play(policy, number)), key, targets[key])
             if (mean := fmean(checked)) < 0:
                 break
             error = stdev(checked) / len(checked) ** 0.5 if len(checked) > 1 else math.inf
             if mean >= STANDARD_ERRORS * error or number == MOST_CHECKS:
-                return Confirmation(entry, key, targets[key])
+                return Confirmation(policy, key, targets[key])
     return None

@@ -113,7 +113,7 @@ class Callbacks:
             for key, text in self._proven.get("attributes", {}).get(name, {}).items():
                 setattr(instance, key, _like(getattr(instance, key, None), from_literal(text)))
 
-    def hear(self, lines: list[dict[str, Any]]) -> None:
+    def on_metrics(self, lines: list[dict[str, Any]]) -> None:
         for line in lines:
             for place, call in enumerate(self._calls):
                 with users_code(f"callbacks.{place}"):

@@ -17,7 +17,7 @@ from rl_cluster.runs.files import as_json, write_durably
 from rl_cluster.training.messages import Snapshot
 
 FORMAT = 1
-# How many of each kind stay. The judge removes a `contender` once it is evaluated, and nothing removes a `kept` one.
+# How many of each kind stay. A `contender` is removed once it is evaluated, and nothing removes a `kept` one.
 RETAINED = {"latest": 3, "best": 1}
 ARRAYS, RECORD = "state.safetensors", "state.json"
 

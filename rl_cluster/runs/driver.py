@@ -12,11 +12,12 @@ from rl_cluster import __version__
 from rl_cluster.clock import awake_time
 from rl_cluster.envs.env_batch import Halted
 from rl_cluster.errors import RunFailed
-from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
-from rl_cluster.evaluation.referee import Steps
+from rl_cluster.evaluation.evaluator import Evaluator
+from rl_cluster.evaluation.process import AnyEvaluator
+from rl_cluster.evaluation.scoring import Pausable
 from rl_cluster.runs.callbacks import Callbacks
 from rl_cluster.runs.checkpoints import save_checkpoint
-from rl_cluster.runs.judge import Judge
+from rl_cluster.runs.evaluation_manager import EvaluationManager
 from rl_cluster.runs.preparation import Prepared
 from rl_cluster.runs.run_folder import MetricsLog, write_job, write_summary
 from rl_cluster.training.messages import Snapshot, Status
@@ -28,7 +29,7 @@ KEPT_INCIDENTS = 200
 # The server has been lost so often without a new checkpoint that something else must be wrong.
 SERVER_LOSS_LIMIT = 5
 LONG_EVALUATION_SECONDS = 5.0  # An evaluation that keeps the user waiting for so long is announced.
-VERDICT_POLL_SECONDS = 0.02
+CONFIRMATION_POLL_SECONDS = 0.02
 # The driver holds a recent copy of the server's state, and spends at most this share of its time on fetching it.
 COPY_SECONDS, COPY_SHARE = 0.5, 0.03
 
@@ -39,30 +40,30 @@ class Driver:
     The caller holds the folder's lock.
     """
 
-    def __init__(self, path: Path, prepared: Prepared, team: Team, evaluation: Evaluation | None = None) -> None:
+    def __init__(self, path: Path, prepared: Prepared, team: Team, evaluator: AnyEvaluator | None = None) -> None:
         self.path, self.team = path, team
         self.plan, self._snapshot, self._notices = prepared
         self.job = self.plan.job
-        self.evaluation = evaluation or Evaluator(self.plan)
-        if isinstance(self.evaluation, Evaluator):
-            self.evaluation.meanwhile = self._during_evaluation
+        self._evaluator = evaluator or Evaluator(self.plan)
+        if isinstance(self._evaluator, Evaluator):
+            self._evaluator.on_step = self._during_evaluation
         record = self._snapshot.record
         self.history = {"worker_restarts": 0, "server_restarts": 0, "incidents": []} | record.get("history", {})
         self.summary: dict[str, Any] = {}
         self.interrupted = False
         start = dataclasses.replace(self._snapshot, record=self._next_generation())
-        self.judge = Judge(path, self.plan, self.evaluation, start)
+        self.evaluations = EvaluationManager(path, self.plan, self._evaluator, start)
         self._status: Status | None = None
         self._stop_reason: str | None = None  # Set once training has ended.
         self._latest: dict[str, Any] = {}
-        self._last_report: list[dict[str, Any]] = []  # It waits for the final evaluation's score.
+        self._last_report: list[dict[str, Any]] = []  # Held back until it has the final evaluation's score.
         self._server_losses = 0
         self._waiting_since: float | None = None
         self._copy_due = 0.0
         self._show: Callable[[Status], None] = lambda status: None
-        self._told_of_info = False
+        self._warned_of_info = False
         self._env_calls_made = 0
-        self._unheard: list[dict[str, Any]] = []  # The lines that came as training ended.
+        self._late_reports: list[dict[str, Any]] = []  # From the end of training; callbacks get them last.
         self.callbacks = Callbacks(
             path, self.plan, record, lambda: self._snapshot if self._stop_reason else team.snapshot()
         )
@@ -77,7 +78,7 @@ class Driver:
         return Progress(self.job, self._snapshot).record() | kept
 
     def _begin_generation(self) -> None:
-        """Saved before it trains, so that no later start can take the same random streams."""
+        """A generation is saved before it trains, so that no later start can take the same random streams."""
         self._save(dataclasses.replace(self._snapshot, record=self._next_generation()))
         self._metrics = MetricsLog(self.path, self._snapshot.record["steps"])
         self._write_summary("running", self._snapshot.record)
@@ -85,30 +86,29 @@ class Driver:
 
     def step(self) -> Status | None:
         """Lets training go on for a moment, and records it. None: the server was lost."""
+        seconds = CONFIRMATION_POLL_SECONDS if self.evaluations.is_confirming else POLL_SECONDS
         try:
-            self._status = status = self.team.advance(
-                VERDICT_POLL_SECONDS if self.judge.is_confirming else POLL_SECONDS
-            )
-            self.judge.see(status)
+            self._status = status = self.team.advance(seconds)
+            self.evaluations.receive(status)
             try:
                 if not (status.stop_reason or self.interrupted):
-                    self._let_judge_work(status)
+                    self._advance_evaluation(status)
             finally:
                 self._record(status, steerable=not (status.stop_reason or self.interrupted))
             if not status.stop_reason:
-                self._keep_up(status)
+                self._save_if_due(status)
         except ServerLost as lost:
             if not self.interrupted:
                 self._restart_server(lost)
             return None
         return status
 
-    def _let_judge_work(self, status: Status) -> None:
+    def _advance_evaluation(self, status: Status) -> None:
         with self._evaluating():
-            if self.judge.work():
-                self.team.reject_claim()
-        if self.judge.confirmation:
-            status.stop_reason = self.judge.confirmation.key
+            if self.evaluations.advance():
+                self.team.reject_target()
+        if self.evaluations.confirmation:
+            status.stop_reason = self.evaluations.confirmation.key
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -123,17 +123,17 @@ class Driver:
     def _during_evaluation(self) -> None:
         assert self._status
         try:
-            self._keep_up(self._status)
+            self._save_if_due(self._status)
             if self._waiting_since and awake_time() - self._waiting_since >= LONG_EVALUATION_SECONDS:
                 self._waiting_since = None
                 notice = f"evaluation at {self._status.steps:,} steps is under way; evaluation.episodes sets its length"
                 if self._stop_reason:
                     notice = "training has ended and is saved; the final evaluation is under way (evaluation.seconds)"
                 self._show(dataclasses.replace(self._status, reports=[], notices=[notice]))
-        except Exception as error:  # Carried out past the handlers that would blame the environment.
+        except Exception as error:  # `Halted` passes the handlers that would blame the environment.
             raise Halted from error
 
-    def _keep_up(self, status: Status) -> None:
+    def _save_if_due(self, status: Status) -> None:
         """Writes the checkpoint and the summary, if they are due."""
         now = awake_time()
         if self._stop_reason:
@@ -145,7 +145,7 @@ class Driver:
             self._snapshot = self.team.snapshot()
             self._copy_due = now + max(COPY_SECONDS, (awake_time() - now) / COPY_SHARE)
         if now - self._summarised_at >= SUMMARY_SECONDS:
-            self.judge.save_best()  # The summary may name only a policy that is stored.
+            self.evaluations.save_best()  # The summary may name only a policy that is stored.
             self._write_summary("running", self.summary | self._latest | {"workers": status.workers})
 
     def _restart_server(self, lost: ServerLost) -> None:
@@ -159,9 +159,9 @@ class Driver:
 
     def _record(self, status: Status, steerable: bool = False) -> None:
         if status.reports and not self.interrupted and not status.failure:
-            self._mind_info(status.reports[-1])
+            self._warn_of_missing_info(status.reports[-1])
         self._note_incidents(status)
-        scores = self.judge.periodic.scores
+        scores = self.evaluations.periodic.scores
         for report in status.reports:
             if scores and scores[0]["evaluation_steps"] <= report["steps"]:
                 report |= scores.popleft()
@@ -169,7 +169,7 @@ class Driver:
         self._latest = status.reports[-1] if status.reports else self._latest
         try:
             if not steerable:
-                self._unheard += status.reports
+                self._late_reports += status.reports
             elif status.reports and self.job.callbacks:
                 self._let_callbacks_steer(status)
         finally:
@@ -179,15 +179,15 @@ class Driver:
 
     def _let_callbacks_steer(self, status: Status) -> None:
         run = self.callbacks.run
-        self.callbacks.hear(status.reports)
-        self.judge.follow(run.steering.env_calls)
+        self.callbacks.on_metrics(status.reports)
+        self.evaluations.periodic.set_env_calls(run.steering.env_calls)
         if run.stopped:
             status.stop_reason = "callback"
         else:
             self.team.steer(run.steering)
 
     def _note_incidents(self, status: Status) -> None:
-        for source in (self.team.incidents, status.incidents, self.judge.incidents):
+        for source in (self.team.incidents, status.incidents, self.evaluations.incidents):
             for incident in source:
                 if (counter := f"{incident['kind']}s") in self.history:
                     self.history[counter] += 1
@@ -197,10 +197,10 @@ class Driver:
             source.clear()
         status.notices, self._notices = self._notices + status.notices, []
 
-    def _mind_info(self, report: dict[str, Any]) -> None:
+    def _warn_of_missing_info(self, report: dict[str, Any]) -> None:
         lacking = [key for key in self.job.stop.info if f"info/{key}" not in report]
-        if lacking and report["return_mean"] is not None and not self._told_of_info:
-            self._told_of_info = True
+        if lacking and report["return_mean"] is not None and not self._warned_of_info:
+            self._warned_of_info = True
             message = "has no mean while some episodes end without that number; give it in every episode's last info"
             self.team.incidents.append({"kind": "info", "message": f"stop.info.{lacking[0]} {message}"})
 
@@ -208,11 +208,11 @@ class Driver:
         self._save(self._snapshot if self._stop_reason else self.team.snapshot())
 
     def _save(self, snapshot: Snapshot) -> None:
-        self.judge.save()
+        self.evaluations.save()
         record = snapshot.record | {"exploration": self.job.method.exploration_at(), "history": self.history}
         record["steering"] = self.callbacks.record(self._env_calls_made, failed=self._stop_reason == "failure")
-        if self.judge.confirmation:
-            record["confirmed"] = self.judge.confirmation.record()
+        if self.evaluations.confirmation:
+            record["confirmed"] = self.evaluations.confirmation.record()
         snapshot = dataclasses.replace(snapshot, record=record)
         save_checkpoint(self.path, "latest", self.plan.architecture, snapshot)
         self._snapshot, self._latest, self._saved_at = snapshot, record, awake_time()
@@ -221,7 +221,7 @@ class Driver:
     def interrupt(self) -> None:
         """Safe in a signal handler."""
         self.interrupted = True
-        self.evaluation.interrupt()
+        self._evaluator.interrupt()
         self.team.interrupt()
 
     def _end_training(self, reason: str) -> Status | None:
@@ -233,13 +233,13 @@ class Driver:
             self._write_summary("interrupted", self._snapshot.record | {"stop_reason": "signal", "workers": 0})
         try:
             status = self.team.halt(reason)
-            self.judge.see(status)
+            self.evaluations.receive(status)
             self._record(status)
             self._snapshot, self._status = self.team.snapshot(), status
         except ServerLost:
             pass
         if self.interrupted or reason == "failure":
-            self.judge.periodic.take_the_rest()
+            self.evaluations.periodic.take_the_rest()
         self._save(self._snapshot)
         return self._status
 
@@ -250,39 +250,35 @@ class Driver:
         yield status
         self.team.close()  # The simulator may allow no more copies than training had.
         self._write_summary("running", self._snapshot.record | {"workers": 0})
-        with self._evaluating():
-            for steps in (self._verdicts(reason), self.judge.conclude(self._snapshot, bounded, report_last)):
-                for _ in steps:
-                    if self.interrupted:
-                        steps.close()
-                        return
-                    self.evaluation.wait(POLL_SECONDS)
-                    self._during_evaluation()
-                    yield self._news(status)
-        yield self._news(status)
+        with self._evaluating(), contextlib.closing(self._last_evaluations(reason, bounded, report_last)) as work:
+            for _ in work:
+                if self.interrupted:
+                    return
+                self._evaluator.wait(POLL_SECONDS)
+                self._during_evaluation()
+                yield self._new_notices(status)
+        yield self._new_notices(status)
         self._refuse_a_run_of_crashes()
         for line in self._last_report:
-            line |= self.judge.last_weights
-        self.callbacks.hear(self._unheard)
+            line |= self.evaluations.last_weights
+        self.callbacks.on_metrics(self._late_reports)
 
     def _refuse_a_run_of_crashes(self) -> None:
         """The budget can run out before a worker has failed often enough to end the run."""
         crashes = [item["message"] for item in self.history["incidents"] if item["kind"] == "worker_restart"]
-        if (
-            crashes
-            and self.judge.outcome == "failed"
-            and not (self._snapshot.record["episodes"] or self.job.continuing)
-        ):
+        never_ended = not (self._snapshot.record["episodes"] or self.job.continuing)
+        if crashes and never_ended and self.evaluations.outcome == "failed":
             cause = crashes[-1].rpartition("\n")[0]
             raise RunFailed(f"no episode has ended, in training or in evaluation, without a failure such as: {cause}")
 
-    def _verdicts(self, reason: str) -> Steps[None]:
-        known = self.judge.confirmation
-        yield from self.judge.catch_up(out_of_time=reason == "seconds")
-        if self.judge.confirmation is not known:  # The target was met just as the budget ran out.
+    def _last_evaluations(self, reason: str, bounded: bool, report_last: bool) -> Pausable[None]:
+        earlier = self.evaluations.confirmation
+        yield from self.evaluations.catch_up(out_of_time=reason == "seconds")
+        if self.evaluations.confirmation is not earlier:  # The target was met just as the budget ran out.
             self._save(self._snapshot)
+        yield from self.evaluations.conclude(self._snapshot, bounded, report_last)
 
-    def _news(self, status: Status) -> Status:
+    def _new_notices(self, status: Status) -> Status:
         news = dataclasses.replace(status, reports=[], notices=[])
         self._note_incidents(news)
         return news
@@ -293,7 +289,7 @@ class Driver:
         try:
             if not self._stop_reason and (status := self._end_training("failure" if failure else "signal")):
                 self._show(status)
-            self.judge.save()
+            self.evaluations.save()
             self._metrics.append(self._last_report)
         except Exception as error:
             failure = failure or error
@@ -302,10 +298,10 @@ class Driver:
             if failure or not concluded:
                 outcome, reason = ("failed", "failure") if failure else ("interrupted", "signal")
             else:
-                met = self.judge.confirmation
+                met = self.evaluations.confirmation
                 outcome, reason = "finished", met.key if met else str(self._stop_reason)
             details = {"stop_reason": reason, "error": failure and str(failure), "workers": 0}
-            with contextlib.closing(self.team), contextlib.closing(self.judge):
+            with contextlib.closing(self.team), contextlib.closing(self.evaluations):
                 self._write_summary(outcome, self._snapshot.record | details)
 
     def _write_summary(self, status: str, record: dict[str, Any]) -> None:
@@ -314,8 +310,8 @@ class Driver:
             "status": status,
             **{key: value for key, value in record.items() if key in counted},
             **{key: record.get(key) for key in ("workers", "stop_reason", "error")},
-            "best": self.judge.best,
-            "final_evaluation": self.judge.outcome,
+            "best": self.evaluations.best,
+            "final_evaluation": self.evaluations.outcome,
             **self.history,
             "envs_per_worker": self.plan.envs_per_worker,
             "backend": self.plan.task.backend,

@@ -13,10 +13,10 @@ import numpy as np
 
 from rl_cluster.envs.spaces import describe
 from rl_cluster.errors import JobError, RunFailed, import_extra
+from rl_cluster.runs.deferred_evaluation import evaluate_if_due
 from rl_cluster.runs.files import write_atomically
 from rl_cluster.runs.saved_policy import open_selection, policy_of
 from rl_cluster.runs.selection import Wanted
-from rl_cluster.runs.settling import settle
 
 if TYPE_CHECKING:
     from rl_cluster.policy.onnx_graph import PolicyGraph
@@ -41,7 +41,7 @@ def export(
     wanted = Wanted.of(best, latest, checkpoint)
     trunks = {"network.trunk": trunk, "network.trunk_kwargs": trunk_kwargs}
     if wanted.is_best:
-        for problem in settle(Path(path).absolute(), {key: part for key, part in trunks.items() if part}):
+        for problem in evaluate_if_due(Path(path).absolute(), {key: part for key, part in trunks.items() if part}):
             warnings.warn(problem, stacklevel=2)
     chosen, workdir = open_selection(path, wanted, trunk, trunk_kwargs)
     if file.is_dir() or not file.parent.is_dir():

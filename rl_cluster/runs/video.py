@@ -13,7 +13,7 @@ from rl_cluster.envs.loading import make_env, registered, users_code
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.errors import JobError, import_extra
 from rl_cluster.evaluation.environment import first_scenario
-from rl_cluster.evaluation.readings import step_limit
+from rl_cluster.evaluation.results import step_limit
 from rl_cluster.policy.policy import Policy
 from rl_cluster.training.plan import Plan
 

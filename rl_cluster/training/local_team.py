@@ -35,7 +35,7 @@ class LocalTeam:
         self.server = ParameterServer(self.plan, snapshot)
         self._rng = self.plan.rng(self.server.generation, 0)
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
         indices = range(self.plan.job.worker_range[1])
         for index in indices:
             with users_code(f"starting worker {index}"):
@@ -50,8 +50,8 @@ class LocalTeam:
         server, deadline = self.server, monotonic() + seconds
         try:
             if not self.workers and not server.stop_reason:
-                self._hire()
-            while not (server.stop_reason or server.reports or server.freezer.has_news) and monotonic() < deadline:
+                self._start_workers()
+            while not (server.stop_reason or server.reports or server.snapshotter.has_news) and monotonic() < deadline:
                 self.turn()
         except Halted:
             pass
@@ -70,8 +70,8 @@ class LocalTeam:
         effort = 1 + push.stats.steps + SAMPLE_EFFORT * push.contribution.samples
         heapq.heappush(self._in_flight, (self._now + effort * self._rng.lognormal(0, 0.2), push.worker, push))
 
-    def reject_claim(self) -> None:
-        self._ready += self.server.reject_claim().items()
+    def reject_target(self) -> None:
+        self._ready += self.server.reject_target().items()
 
     def steer(self, steering: Steering) -> None:
         self._ready += self.server.steer(steering).items()

@@ -71,7 +71,7 @@ class Snapshot:
 
 
 @dataclass
-class Stretch:
+class TrainingStats:
     """What training saw between two candidates."""
 
     steps: int = 0
@@ -102,16 +102,16 @@ class Stretch:
         return self.largest_return if self.episodes > 1 and abs(self.largest_return) > OUTLIER_RATIO * rest else None
 
 
-class Candidate(NamedTuple):
+class NewCandidate(NamedTuple):
     """Frozen weights that may be worth evaluating."""
 
     snapshot: Snapshot
-    stretch: Stretch  # Since the candidate before.
+    training_stats: TrainingStats  # Since the candidate before.
     asked_for: bool  # By `evaluation.every_steps`.
     last: bool  # Training has ended.
 
 
-class Claim(NamedTuple):
+class UnconfirmedTarget(NamedTuple):
     """Training has met these targets of `stop`. The run ends only if the frozen weights meet one too."""
 
     snapshot: Snapshot
@@ -119,10 +119,10 @@ class Claim(NamedTuple):
 
 
 @dataclass
-class Frozen:
-    candidates: list[Candidate] = field(default_factory=list)
+class FrozenWeights:
+    candidates: list[NewCandidate] = field(default_factory=list)
     kept: dict[int, Snapshot] = field(default_factory=dict)  # By the multiple of `keep_every_steps`.
-    claim: Claim | None = None
+    unconfirmed: UnconfirmedTarget | None = None
 
 
 @dataclass
@@ -134,7 +134,7 @@ class Status:
     workers: int
     reports: list[dict[str, Any]]
     notices: list[str]
-    frozen: Frozen
+    frozen: FrozenWeights
     silence: dict[int, float]  # For each worker, the seconds since it was known to be moving.
     pushes: dict[int, int]  # For each worker, how many its present incarnation has made.
     episodes: dict[int, int]  # For each worker, how many its present incarnation has ended.

@@ -10,7 +10,7 @@ from typing import Any
 from rl_cluster.clock import awake_time
 from rl_cluster.job import Job
 from rl_cluster.rollout import Episode
-from rl_cluster.training.messages import Snapshot, Stretch, WorkerStats
+from rl_cluster.training.messages import Snapshot, TrainingStats, WorkerStats
 
 EPISODE_WINDOW = 100
 REWARD_WINDOW = 10_000
@@ -31,7 +31,7 @@ class Progress:
         self.recent = deque((Episode(*episode) for episode in record.get("recent_episodes", [])), EPISODE_WINDOW)
         self._info_keys = {key for episode in self.recent for key in episode.info}
         self.rewards = start.statistics.get("rewards")
-        self.stretch = Stretch()
+        self.training_stats = TrainingStats()
         # Release 0.1.0 confirmed nothing, and its runs that met a target in training stay finished.
         self._confirmed = record["confirmed"] if "confirmed" in record else self._met_in_training()
         self._earlier_seconds = record.get("seconds", 0.0)
@@ -71,16 +71,16 @@ class Progress:
         self.counts["steps"] += stats.steps
         self.counts["episodes"] += len(stats.episodes)
         self.recent.extend(stats.episodes)
-        self.stretch.add(stats)
+        self.training_stats.add(stats)
         if self.job.stop.info.keys() - self._info_keys:
             self._info_keys.update(*(episode.info for episode in stats.episodes))
         if staleness is not None:
             self._staleness.append(staleness)
         self._spent.update(stats.seconds)
 
-    def take_stretch(self) -> Stretch:
-        stretch, self.stretch = self.stretch, Stretch()
-        return stretch
+    def take_training_stats(self) -> TrainingStats:
+        training_stats, self.training_stats = self.training_stats, TrainingStats()
+        return training_stats
 
     def add_losses(self, losses: dict[str, float]) -> None:
         for name, value in losses.items():
@@ -106,8 +106,8 @@ class Progress:
             for key, target in stop.info.items():
                 if len(values := self._info(key)) == EPISODE_WINDOW and fmean(values) >= target:
                     met.append(f"info.{key}")
-        settled = self.rewards and self.rewards.size >= REWARD_WINDOW
-        if settled and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
+        enough_rewards = self.rewards and self.rewards.size >= REWARD_WINDOW
+        if enough_rewards and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
             met.append("reward_per_step")
         return met
 

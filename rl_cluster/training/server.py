@@ -13,10 +13,10 @@ from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, NonFinite, RunFailed
 from rl_cluster.maths.moments import merged
 from rl_cluster.methods.base import Context, Metrics, Regime
-from rl_cluster.training.candidates import Freezer
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering, WorkerStats
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
+from rl_cluster.training.snapshotter import Snapshotter
 
 # So many non-finite pushes within so many end the run.
 FAULT_LIMIT, FAULT_WINDOW = 5, 1000
@@ -61,7 +61,7 @@ class ParameterServer:
         self.stop_reason: str | None = self.progress.stop_reason()
         self.failure: str | None = None
         self.reports: list[dict[str, Any]] = []
-        self.freezer = Freezer(self.progress)
+        self.snapshotter = Snapshotter(self.progress)
         self.awaits_callbacks = False
         self._repeats, self._env_calls_made = plan.repeats, 0
         self._notices: list[str] = []
@@ -159,14 +159,14 @@ class ParameterServer:
 
     def _release(self) -> dict[int, Reply]:
         # Were training to go on while the driver decides, what it decides would take effect at a step set by the clock.
-        awaits_driver = self._repeats and (self.freezer.claim_is_open or self.awaits_callbacks)
+        awaits_driver = self._repeats and (self.snapshotter.awaits_confirmation or self.awaits_callbacks)
         if (awaits_driver or self._round_is_closed) and not self.stop_reason:
             return {}
         paused, self._paused = self._paused, set()
         return {worker: self._reply(worker, self.members[worker].incarnation) for worker in sorted(paused)}
 
-    def reject_claim(self) -> dict[int, Reply]:
-        self.freezer.reject_claim()
+    def reject_target(self) -> dict[int, Reply]:
+        self.snapshotter.reject_target()
         return self._release()
 
     def steer(self, steering: Steering) -> dict[int, Reply]:
@@ -291,7 +291,7 @@ class ParameterServer:
             self._stop(reason)
         else:
             # An evaluation that was asked for gets a line of metrics to itself.
-            self._report(forced=self.freezer.review(self.weights, self.statistics, ended=False))
+            self._report(forced=self.snapshotter.review(self.weights, self.statistics, ended=False))
 
     def _report(self, forced: bool) -> None:
         if self.progress.report_due(forced):
@@ -304,7 +304,7 @@ class ParameterServer:
             self.stop_reason = reason
             self.progress.stop_clock()
             self._learn(ending=True)
-            self.freezer.review(self.weights, self.statistics, ended=True)
+            self.snapshotter.review(self.weights, self.statistics, ended=True)
             self._report(forced=True)
 
     def halt(self, reason: str) -> dict[int, Reply]:
@@ -341,7 +341,7 @@ class ParameterServer:
             workers=self._live_workers(),
             reports=self.reports,
             notices=self._notices,
-            frozen=self.freezer.take(),
+            frozen=self.snapshotter.take(),
             silence={
                 worker: awake_time() - member.moved_at for worker, member in self.members.items() if member.joined
             },

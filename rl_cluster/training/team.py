@@ -19,7 +19,7 @@ class Team(Protocol):
     def advance(self, seconds: float = POLL_SECONDS) -> Status:
         """Lets training go on for about so long at most."""
 
-    def reject_claim(self) -> None:
+    def reject_target(self) -> None:
         """The frozen weights did not meet the target, so training goes on."""
 
     def steer(self, steering: Steering) -> None:

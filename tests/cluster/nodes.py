@@ -12,7 +12,7 @@ from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
 
 from rl_cluster.cluster.ray_team import RayTeam
-from rl_cluster.cluster.roles import evaluation_for
+from rl_cluster.cluster.roles import evaluator_for
 from rl_cluster.cluster.startup import EMBEDDED_VARIABLES, QUIET
 from rl_cluster.evaluation.process import EvaluatorProcess
 from rl_cluster.job_loading import make_job
@@ -52,7 +52,7 @@ class LiveRun(Driver):
         prepared = prepare(make_job(defaults | settings))
         folder.mkdir(exist_ok=True)
         self.evaluator = EvaluatorProcess()
-        super().__init__(folder, prepared, RayTeam(prepared.plan), evaluation_for(prepared.plan, self.evaluator))
+        super().__init__(folder, prepared, RayTeam(prepared.plan), evaluator_for(prepared.plan, self.evaluator))
         self.notices = []
 
     def __enter__(self):

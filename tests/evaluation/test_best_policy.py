@@ -12,7 +12,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster import JobError
-from rl_cluster.runs import judge
+from rl_cluster.runs import evaluation_manager
 from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from tests.commands import ended, started, wait_until
 from tests.commands import rl_cluster as command
@@ -39,7 +39,7 @@ def test_a_run_that_collapses_hands_over_the_policy_from_before(train):
     assert sum("evaluation_score" in row for row in run.metrics) > 2
 
 
-def test_the_best_stretch_of_training_is_evaluated_at_the_end_if_there_was_no_room_before(train):
+def test_the_weights_that_trained_best_are_evaluated_at_the_end_if_there_was_no_room_before(train):
     run = train(**COLLAPSE, evaluation={"every_steps": 10**6})
     assert score(run) == 5 and score(run, latest=True) == 0
 
@@ -56,7 +56,9 @@ def test_no_resume_loses_the_good_policy(train, change):
 
 def test_a_collapse_to_a_steady_return_does_not_pass_for_perfect_after_a_restart(train, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(judge.Judge, "conclude", lambda *given: (step for step in ()))  # As a signal would leave it.
+        patch.setattr(
+            evaluation_manager.EvaluationManager, "conclude", lambda *given: (step for step in ())
+        )  # As a signal would leave it.
         run = train(**COLLAPSE | {"entropy_weight": 0, "env_kwargs": {"turn": 500, "steady": True}}, evaluation=NO_ROOM)
     assert run.summary["return_mean"] == 0 and run.summary["final_evaluation"] == "due"
     assert score(run, **{"env_kwargs.turn": 10**9}) == 5
@@ -177,7 +179,7 @@ def test_a_slow_simulators_score_says_what_it_rests_on(train):
 
 
 def test_a_final_evaluation_that_stop_seconds_cuts_short_loses_no_policy(train, monkeypatch):
-    monkeypatch.setattr(judge, "OVERTIME_SECONDS", 0.3)
+    monkeypatch.setattr(evaluation_manager, "OVERTIME_SECONDS", 0.3)
     job = COLLAPSE | {
         "stop": {"seconds": 2},
         "evaluation": {"episodes": 1, "every_steps": 10**9, "env_kwargs": {"pause": 0.04}},

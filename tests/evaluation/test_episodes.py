@@ -7,8 +7,8 @@ from scipy.special import stdtrit
 
 import rl_cluster
 from rl_cluster import JobError
-from rl_cluster.evaluation.habits import period
-from rl_cluster.evaluation.readings import student_quantile
+from rl_cluster.evaluation.results import student_quantile
+from rl_cluster.evaluation.seeding import period
 from tests.evaluation.simulators import Ledger
 
 HERE = "tests.evaluation.simulators"

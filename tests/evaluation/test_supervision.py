@@ -9,7 +9,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster import RunFailed
-from rl_cluster.evaluation.allowance import Allowance
+from rl_cluster.evaluation.budget import EvaluationBudget
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.cluster.nodes import LiveRun
 from tests.commands import wait_until
@@ -40,8 +40,8 @@ def test_beside_asynchronous_workers_a_slow_simulator_is_evaluated_for_at_most_a
     train, monkeypatch
 ):
     """A busy machine lengthens the run but not the pauses that are counted, so it cannot break the bound."""
-    costs, spend, pause = [], Allowance.spend, 0.005
-    monkeypatch.setattr(Allowance, "spend", lambda self, cost: (costs.append(cost), spend(self, cost)))
+    costs, spend, pause = [], EvaluationBudget.spend, 0.005
+    monkeypatch.setattr(EvaluationBudget, "spend", lambda self, cost: (costs.append(cost), spend(self, cost)))
     slow = {"env": "tests.evaluation.simulators:Turncoat", "env_kwargs": {"pause": pause}, "envs_per_worker": 2}
     summary = train(**slow, algorithm="a3c", workers=1, stop={"steps": 1600}).summary
     assert 0 < pause * sum(cost.steps for cost in costs) <= 0.05 * summary["seconds"]

@@ -141,7 +141,7 @@ def server_after(updates, start_from=None, **settings):
     snapshot.record["generation"] = 0
     team = LocalTeam(plan)
     team.start(snapshot)
-    team._hire()
+    team._start_workers()
     while team.server.version < updates and not team.server.stop_reason:
         team.turn()
     team.close()

@@ -6,7 +6,7 @@ import pytest
 import rl_cluster
 from rl_cluster.job_loading import make_job
 from rl_cluster.runs import driver as driving
-from rl_cluster.runs import judge
+from rl_cluster.runs import evaluation_manager
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.local_team import LocalTeam
@@ -87,7 +87,7 @@ def test_a_passing_error_costs_one_evaluation(train):
 
 def test_a_long_evaluation_is_announced_saved_through_and_ended_by_the_clock(train, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(driving, "LONG_EVALUATION_SECONDS", 0)
-    monkeypatch.setattr(judge, "OVERTIME_SECONDS", 0)
+    monkeypatch.setattr(evaluation_manager, "OVERTIME_SECONDS", 0)
     saved = set()
 
     def disturb():

@@ -22,7 +22,7 @@ def team_of(workers, step_seconds=1e-5, **settings):
     plan, start, _ = prepare(make_job({"env": "CartPole-v1", "workers": 0, "interleave": workers} | settings))
     team = LocalTeam(dataclasses.replace(plan, task=dataclasses.replace(plan.task, step_seconds=step_seconds)))
     team.start(dataclasses.replace(start, record={"generation": 0}))
-    team._hire()
+    team._start_workers()
     return team
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from rl_cluster.envs.loading import working_in
 from rl_cluster.errors import JobError, RunFailed
-from rl_cluster.evaluation.evaluator import Evaluation, Evaluator
-from rl_cluster.evaluation.process import EvaluatorProcess
+from rl_cluster.evaluation.evaluator import Evaluator
+from rl_cluster.evaluation.process import AnyEvaluator, EvaluatorProcess
 from rl_cluster.job_file import PYTHON_OBJECT, read_settings
-from rl_cluster.runs.judge import Judge
+from rl_cluster.runs.evaluation_manager import EvaluationManager
 from rl_cluster.runs.preparation import reopen, stored_job
 from rl_cluster.runs.run_folder import JOB, FolderLock, read_summary, write_summary
 from rl_cluster.runs.selection import final_evaluation_is_due
@@ -22,7 +22,7 @@ from rl_cluster.training.threads import compute_threads
 
 
 @contextlib.contextmanager
-def evaluation_without_ray(plan: Plan, supervised: bool) -> Iterator[Evaluation]:
+def evaluator_without_ray(plan: Plan, supervised: bool) -> Iterator[AnyEvaluator]:
     if not supervised:
         yield Evaluator(plan)
         return
@@ -30,7 +30,7 @@ def evaluation_without_ray(plan: Plan, supervised: bool) -> Iterator[Evaluation]
         yield process.assign(plan, {})
 
 
-def settle(path: Path, given: dict[str, Any]) -> list[str]:
+def evaluate_if_due(path: Path, given: dict[str, Any]) -> list[str]:
     """Returns what went wrong, if anything. `given` may hold what the run folder cannot: Python objects and paths."""
     if not final_evaluation_is_due(path):
         return []
@@ -60,15 +60,15 @@ def _conclude(path: Path, overrides: dict[str, Any]) -> list[str]:
         working_in(plan.job.workdir),
         compute_threads(plan.job, plan.architecture.needs_torch),
         # A simulator that hangs must not keep the user from the policy. Python objects may not leave this process.
-        evaluation_without_ray(plan, bool(plan.job.workers) or not overrides.keys() - {"workdir"}) as evaluation,
-        contextlib.closing(Judge(path, plan, evaluation, checkpoint.snapshot)) as judge,
+        evaluator_without_ray(plan, bool(plan.job.workers) or not overrides.keys() - {"workdir"}) as evaluator,
+        contextlib.closing(EvaluationManager(path, plan, evaluator, checkpoint.snapshot)) as evaluations,
     ):
-        for _ in judge.conclude(checkpoint.snapshot, bounded=False):
-            evaluation.wait(POLL_SECONDS)
-        judge.save()
-    summary = read_summary(path) | {"best": judge.best, "final_evaluation": judge.outcome}
+        for _ in evaluations.conclude(checkpoint.snapshot, bounded=False):
+            evaluator.wait(POLL_SECONDS)
+        evaluations.save()
+    summary = read_summary(path) | {"best": evaluations.best, "final_evaluation": evaluations.outcome}
     # Nobody held the lock, so its driver was killed, unless this is a copy of a run that trains elsewhere.
     if summary["status"] == "running" and not any((folder / RECEIPT).exists() for folder in (path, path.parent)):
         summary |= {"status": "interrupted", "stop_reason": "signal", "workers": 0}
     write_summary(path, summary)
-    return [incident["message"] for incident in judge.incidents]
+    return [incident["message"] for incident in evaluations.incidents]

@@ -1,4 +1,4 @@
-"""How an environment chooses its episodes, which decides how a round of different ones can be had from it."""
+"""Whether an environment follows its seed, which decides how to get a round of different episodes from it."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
 
-# Copies side by side save a little on each step, which cannot repay a start that takes longer than this.
+# Parallel copies save only a little on each step, so they are not worth a start that takes longer than this.
 QUICK_START_SECONDS = 0.03
 QUICK_RESET_SECONDS = 5e-4
 PROBE_STEPS, SLOW_PROBE_STEPS, SHORT_PROBE_STEP_SECONDS = 50, 3, 0.005
@@ -24,13 +24,13 @@ PROBE_STEPS, SLOW_PROBE_STEPS, SHORT_PROBE_STEP_SECONDS = 50, 3, 0.005
 STRIDE = 41
 
 
-class Habits(NamedTuple):
+class Seeding(NamedTuple):
     seeded: bool  # A seed gives the same episode again, and another seed a different one.
     copies: int  # How many may play side by side.
     stride: int = 0  # If each new copy goes through the same list of episodes: how far apart to take them.
 
 
-def find_habits(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> Habits:
+def probe_seeding(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> Seeding:
     """Copies that do not follow their seeds might all play the same episode, so one has to play them in turn."""
     task, batch = plan.task, new_copy()
     steps = SLOW_PROBE_STEPS if task.step_seconds > SHORT_PROBE_STEP_SECONDS else PROBE_STEPS
@@ -42,20 +42,20 @@ def find_habits(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> 
     replays = repeats(1)
     seeded = replays and not all(map(repeats, (2, 3, 4)))
     if task.start_seconds > SLOW_START_SECONDS:
-        return Habits(seeded, 1)
-    # A new copy has all its episodes before it, and its start is timed without the imports.
+        return Seeding(seeded, 1)
+    # A new copy starts its list of episodes again, and shows how long a start takes once the imports are done.
     for _ in range(2):
         began = perf_counter()
         batch = new_copy()
         if (seconds := perf_counter() - began) < QUICK_START_SECONDS or seconds > 3 * QUICK_START_SECONDS:
             break
     if seconds >= QUICK_START_SECONDS or (replays and not seeded):
-        return Habits(seeded, 1)
+        return Seeding(seeded, 1)
     if seeded:
-        return Habits(True, plan.most_envs)
+        return Seeding(True, plan.most_envs)
     if scenario is not None or not repeats(1):  # Its copies differ by themselves.
-        return Habits(False, 1)
-    return Habits(False, 1, STRIDE if min(_reset_seconds(batch) for _ in range(3)) < QUICK_RESET_SECONDS else 0)
+        return Seeding(False, 1)
+    return Seeding(False, 1, STRIDE if min(_reset_seconds(batch) for _ in range(3)) < QUICK_RESET_SECONDS else 0)
 
 
 def _reset_seconds(batch: EnvBatch) -> float:
@@ -65,7 +65,7 @@ def _reset_seconds(batch: EnvBatch) -> float:
 
 
 def _trace(batch: EnvBatch, seed: int, steps: int, scenario: Any) -> Iterator[Hashable]:
-    """What the start of an episode shows and pays, under the same random actions each time."""
+    """The first observations and rewards of an episode, under the same random actions each time."""
     features, rng = batch.begin_episodes([seed], [copy.deepcopy(scenario)]), np.random.default_rng(0)
     yield digest(features, 0)
     outputs, log_std = np.zeros((1, batch.actions.outputs), np.float32), np.zeros(batch.actions.numbers, np.float32)

@@ -8,21 +8,21 @@ import math
 import numpy as np
 
 from rl_cluster.maths.moments import Statistics
-from rl_cluster.training.messages import Candidate, Claim, Frozen, Snapshot
+from rl_cluster.training.messages import FrozenWeights, NewCandidate, Snapshot, UnconfirmedTarget
 from rl_cluster.training.progress import Progress
 
 GROWTH, FEWEST_STEPS, FEWEST_EPISODES = 1.02, 500, 4
 # A claim that was not confirmed is made again after this share of the steps so far, which doubles up to the most.
-FIRST_CLAIM_GAP, MOST_CLAIM_GAP = 0.02, 0.25
+FIRST_RETRY_GAP, LONGEST_RETRY_GAP = 0.02, 0.25
 
 
-class Freezer:
+class Snapshotter:
     def __init__(self, progress: Progress) -> None:
         self.job, self.progress = progress.job, progress
-        self.claim_is_open = False
-        self._frozen = Frozen()
-        self._frozen_at = self._reviewed_at = self._claim_after = progress.steps
-        self._claim_gap = FIRST_CLAIM_GAP
+        self.awaits_confirmation = False
+        self._frozen = FrozenWeights()
+        self._frozen_at = self._reviewed_at = self._confirm_after = progress.steps
+        self._retry_gap = FIRST_RETRY_GAP
 
     def _passed_multiple(self, period: int | None) -> int | None:
         """The highest multiple of `period` that the steps have passed since the last review."""
@@ -41,10 +41,10 @@ class Freezer:
         if job.evaluates:
             if asked or ended or self._candidate_is_due():
                 self._frozen_at = steps
-                self._frozen.candidates.append(Candidate(snapshot, progress.take_stretch(), asked, ended))
-            may_claim = not self.claim_is_open and (ended or steps >= self._claim_after)
-            if may_claim and (targets := progress.targets_met()):
-                self._frozen.claim, self.claim_is_open = Claim(snapshot, targets), True
+                self._frozen.candidates.append(NewCandidate(snapshot, progress.take_training_stats(), asked, ended))
+            may_confirm = not self.awaits_confirmation and (ended or steps >= self._confirm_after)
+            if may_confirm and (targets := progress.targets_met()):
+                self._frozen.unconfirmed, self.awaits_confirmation = UnconfirmedTarget(snapshot, targets), True
         return asked
 
     def _candidate_is_due(self) -> bool:
@@ -52,21 +52,21 @@ class Freezer:
         if progress.steps < max(self._frozen_at + FEWEST_STEPS, GROWTH * self._frozen_at):
             return False
         # Where episodes end, their returns rate a candidate, so it waits for some.
-        return self.job.continuing or not progress.recent or progress.stretch.episodes >= FEWEST_EPISODES
+        return self.job.continuing or not progress.recent or progress.training_stats.episodes >= FEWEST_EPISODES
 
-    def reject_claim(self) -> None:
-        self.claim_is_open = False
-        self._claim_after = math.ceil(self.progress.steps * (1 + self._claim_gap))
-        self._claim_gap = min(2 * self._claim_gap, MOST_CLAIM_GAP)
+    def reject_target(self) -> None:
+        self.awaits_confirmation = False
+        self._confirm_after = math.ceil(self.progress.steps * (1 + self._retry_gap))
+        self._retry_gap = min(2 * self._retry_gap, LONGEST_RETRY_GAP)
 
     @property
     def has_news(self) -> bool:
-        return bool(self._frozen.candidates or self._frozen.kept or self._frozen.claim)
+        return bool(self._frozen.candidates or self._frozen.kept or self._frozen.unconfirmed)
 
     @property
-    def has_claim(self) -> bool:
-        return self._frozen.claim is not None
+    def has_unconfirmed_target(self) -> bool:
+        return self._frozen.unconfirmed is not None
 
-    def take(self) -> Frozen:
-        frozen, self._frozen = self._frozen, Frozen()
+    def take(self) -> FrozenWeights:
+        frozen, self._frozen = self._frozen, FrozenWeights()
         return frozen

@@ -30,7 +30,7 @@ class Cost(NamedTuple):
     seconds: float = math.inf
 
     def exceeds(self, limit: "Cost") -> bool:
-        return any(map(float.__gt__, map(float, self), limit))
+        return any(spent > most for spent, most in zip(self, limit, strict=True))
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Request:
     deadline: float = math.inf  # By the driver's `awake_time`; a limit too.
 
     def starting_at(self, now: float) -> "Request":
-        """With the deadline as a limit, which holds on another process's clock too."""
+        """Turns the deadline into a limit in seconds, since the evaluator's process may have another clock."""
         if now >= self.deadline:
             raise OutOfTime
         return replace(self, limit=self.limit._replace(seconds=min(self.limit.seconds, self.deadline - now)))
 
 
 @dataclass(frozen=True)
-class Reading:
+class EvalResult:
     """The episodes that one policy played for one request."""
 
     episodes: list[Episode]  # Those that differ: one that only repeats another is left out.
@@ -94,12 +94,12 @@ class Reading:
 
     @property
     def standard_error(self) -> float:
-        """Of the score. One episode says nothing of the spread, unless all those that were played were the same."""
+        """The score's standard error. It is unknown after one episode, and 0 if all the episodes were the same."""
         if self.std_return is None:
             return 0 if self.played > 1 else math.inf
         return self.std_return / len(self.episodes) ** 0.5 / (self.mean_length if self.continuing else 1)
 
-    def result(self, gamma: float) -> dict[str, Any]:
+    def as_dict(self, gamma: float) -> dict[str, Any]:
         """What `evaluate` returns; docs/metrics.md explains the keys."""
         rate = self.mean_return / self.mean_length
         result = {
