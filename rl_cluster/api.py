@@ -17,7 +17,7 @@ from rl_cluster.evaluation.results import Request, episode_count, step_limit
 from rl_cluster.job import Job
 from rl_cluster.job_file import read_settings
 from rl_cluster.job_loading import load_job
-from rl_cluster.runs.deferred_evaluation import evaluate_if_due, evaluator_without_ray
+from rl_cluster.runs.deferred_evaluation import evaluate_if_due
 from rl_cluster.runs.display import Display
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.mirror import check_storage, mirrored
@@ -133,12 +133,11 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
 def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team, AnyEvaluator]]:
     if address and not plan.job.workers:
         raise JobError("workers: 0 trains in this process, so it cannot use a cluster address")
-    if not (trains and plan.job.workers):
-        with evaluator_without_ray(plan, bool(plan.job.workers)) as evaluator:
-            yield LocalTeam(plan), evaluator
-        return
     with EvaluatorProcess() as process, contextlib.ExitStack() as ray_stack:
-        if plan.job.evaluates:  # Its imports use a core that is idle while this process imports Ray.
+        if not (trains and plan.job.workers):
+            yield LocalTeam(plan), process.assign(plan, {}) if plan.job.workers else Evaluator(plan)
+            return
+        if plan.job.evaluates:  # The evaluator's imports use a core that is idle while this process imports Ray.
             process.start()
         from rl_cluster.cluster.abandonable import AbandonableTeam
         from rl_cluster.cluster.startup import ray_running
@@ -155,7 +154,7 @@ def _roles(plan: Plan, address: str | None, trains: bool) -> Iterator[tuple[Team
 def _drive(
     prepared: Prepared, make_folder: Callable[[], Path], address: str | None, progress: bool, trains: bool = True
 ) -> Run:
-    """`claim` gives the folder. It comes last, so that a job that is refused leaves nothing behind."""
+    """`make_folder` is called last, so that a job that is refused leaves nothing behind."""
     plan = prepared.plan
     with stop_requests() as request, _roles(plan, address, trains) as roles, contextlib.ExitStack() as stack:
         driver = Driver(make_folder(), prepared, *roles)
@@ -184,7 +183,7 @@ def evaluate(
     video: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Scores a run's best policy, acting in the way that scored best, and can film it.
+    """Scores a run's best policy, acting in the way that scored best, and can record a video of it.
 
     `settings` can change the environment.
     """
@@ -204,10 +203,9 @@ def evaluate(
     with working_in(job.workdir), compute_threads(job, plan.architecture.needs_torch):
         if file:
             record_video(plan, policy_of(stored, job.workdir, seed), file, greedy, seed)
+        request = Request(stored.snapshot, greedy, count, seed, step_limit(job), env_calls=plan.env_calls)
         with contextlib.closing(Evaluator(plan)) as evaluator:
-            result = evaluator.evaluate(
-                Request(stored.snapshot, greedy, count, seed, step_limit(job), env_calls=plan.env_calls)
-            )
+            result = evaluator.evaluate(request)
     source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
     for notice in problems + chosen.notices:
         warnings.warn(notice, stacklevel=2)

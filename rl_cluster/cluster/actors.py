@@ -109,11 +109,7 @@ class ServerActor:
             if due := self._waiting.pop(worker, None):
                 due.set_result(reply)
         server = self.server
-        if (
-            server.stop_reason
-            or server.snapshotter.has_unconfirmed_target
-            or (server.awaits_callbacks and server.reports)
-        ):
+        if server.stop_reason or server.snapshotter.has_target or (server.awaits_callbacks and server.reports):
             self._urgent.set()
 
     async def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:

@@ -32,7 +32,7 @@ from rl_cluster.training.messages import Status
 from rl_cluster.training.plan import env_indices
 from rl_cluster.training.threads import compute_threads
 
-# A driver and its server. They reserve no CPU, so this is what keeps too many of them off the head.
+# The memory of a driver and its server. They reserve no CPU, so only this limits how many run on the head.
 DRIVER_BYTES = 300_000_000
 # Tune can stop a trial only between steps.
 LONGEST_STEP_SECONDS = 1.0
@@ -79,7 +79,7 @@ class Trainable(tune.Trainable):
         accept_sigterm()
         self._held = contextlib.ExitStack()
         self._spares: dict[str, list[Any]] = {}
-        # It serves the trials that follow in this process too, and ends by itself when this process does.
+        # The evaluator also serves later trials in this process, and ends by itself when this process does.
         self._evaluator = EvaluatorProcess()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Generator, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,9 @@ class Evaluator:
             with users_code("evaluation"):
                 return self._evaluate(request)
         except Exception:
-            self._discard()
+            # The environments are now in no known state, and this error matters more than a failed close.
+            with contextlib.suppress(Exception):
+                self.close()
             raise
         finally:
             self.watch.in_environment = self.opening = False
@@ -90,9 +93,8 @@ class Evaluator:
         if plan.task.backend != "plain":
             return play(Seeding(True, plan.most_envs))
         if on_training_env not in self._seeding:
-            self._seeding[on_training_env] = probe_seeding(
-                plan, lambda: batch_of(1, new=True), scenarios and scenarios[0]
-            )
+            new_copy = partial(batch_of, 1, new=True)
+            self._seeding[on_training_env] = probe_seeding(plan, new_copy, scenarios and scenarios[0])
         if (seeding := self._seeding[on_training_env]).stride > 1:
             with contextlib.suppress(LookupError, StopIteration):  # The environment's list of episodes may run out.
                 # Episodes come round again if the list is short, or if the stride divides it.
@@ -100,13 +102,6 @@ class Evaluator:
                     return result
             self._seeding[on_training_env] = seeding = seeding._replace(stride=1)
         return play(seeding)
-
-    def _discard(self) -> None:
-        """After an error the environments are in no known state, and the error matters more than a failed close."""
-        try:
-            self.close()
-        except Exception:
-            self._batch = None
 
     def close(self) -> None:
         batch, self._batch = self._batch, None

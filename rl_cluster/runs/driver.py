@@ -26,7 +26,7 @@ from rl_cluster.training.team import POLL_SECONDS, ServerLost, Team
 
 SUMMARY_SECONDS = 2.0
 KEPT_INCIDENTS = 200
-# The server has been lost so often without a new checkpoint that something else must be wrong.
+# A run fails once its server has been lost so often without a new checkpoint in between.
 SERVER_LOSS_LIMIT = 5
 LONG_EVALUATION_SECONDS = 5.0  # An evaluation that keeps the user waiting for so long is announced.
 CONFIRMATION_POLL_SECONDS = 0.02
@@ -228,7 +228,7 @@ class Driver:
         """Stops the team, and saves. None: the server was lost, so its last copy was saved."""
         self._stop_reason, self._status = reason, None
         if self.interrupted and self.job.workers:
-            # If the signal has ended Ray too, the next call to it can end this process without a word.
+            # If the signal has ended Ray too, the next call to Ray can end this process silently, so save first.
             self._save(self._snapshot)
             self._write_summary("interrupted", self._snapshot.record | {"stop_reason": "signal", "workers": 0})
         try:

@@ -15,7 +15,6 @@ from rl_cluster.evaluation.process import AnyEvaluator
 from rl_cluster.evaluation.results import OutOfTime
 from rl_cluster.evaluation.scoring import Pausable, Scorer
 from rl_cluster.evaluation.targets import Confirmation, confirm
-from rl_cluster.job import Job
 from rl_cluster.job_file import plain
 from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoint, save_checkpoint, serials
 from rl_cluster.training.messages import Snapshot, Status, UnconfirmedTarget
@@ -29,14 +28,6 @@ LAST_ROUND_SECONDS = 1.0  # When training ends, a periodic round that is under w
 CANDIDATE = "contender"  # The kind of checkpoint that holds a candidate.
 
 
-def conditions(job: Job) -> str:
-    """A digest of the test conditions. Two scores are comparable only if it is the same for both."""
-    settings = plain(job.for_evaluation())
-    evaluation = [settings["evaluation"].get(key) for key in ("options", "max_steps", "episodes")]
-    parts = [settings[key] for key in ("env", "env_kwargs", "wrappers", "backend")]
-    return hashlib.sha256(repr([parts, evaluation]).encode()).hexdigest()[:16]
-
-
 class EvaluationManager:
     """Messages for the user gather in `incidents`."""
 
@@ -46,8 +37,8 @@ class EvaluationManager:
         self.scorer = Scorer(plan, evaluator, start.record)
         self.confirmation: Confirmation | None = None
         self.outcome = "due" if self.job.evaluates else "off"  # Of the final evaluation.
-        self.last_weights: dict[str, Any] = {}  # Their score, for the last line of metrics.
-        self._final_for: str | None = None  # The last weights that the best was compared with.
+        self.last_weights: dict[str, Any] = {}  # The last weights' score, for the last line of metrics.
+        self._final_for: str | None = None  # The fingerprint of the last weights that the best was compared with.
         self._saved_best = self._inherited_best = self._stored_best()
         self._saved_candidates: dict[Candidate, int] = {}  # Each with its checkpoint's serial number.
         for serial in serials(path, CANDIDATE):
@@ -68,8 +59,12 @@ class EvaluationManager:
 
     @property
     def _conditions(self) -> str:
-        calls = len(self.scorer.tested_calls)
-        return conditions(self.job) + self.plan.tested_values + f" after {calls} calls" * bool(calls)
+        """A digest of the test conditions. Two scores are comparable only if it is the same for both."""
+        settings, calls = plain(self.job.for_evaluation()), len(self.scorer.tested_calls)
+        evaluation = [settings["evaluation"].get(key) for key in ("options", "max_steps", "episodes")]
+        parts = [settings[key] for key in ("env", "env_kwargs", "wrappers", "backend")]
+        digest = hashlib.sha256(repr([parts, evaluation]).encode()).hexdigest()[:16]
+        return digest + self.plan.tested_values + f" after {calls} calls" * bool(calls)
 
     def _warn(self, message: str) -> None:
         self.incidents.append({"kind": "evaluation", "message": message})
@@ -128,15 +123,14 @@ class EvaluationManager:
         return rejected
 
     def _confirm(self, unconfirmed: UnconfirmedTarget) -> Pausable[None]:
+        met = f"stop.{unconfirmed.targets[0]} was met in training"
         try:
             self.confirmation = yield from confirm(self.scorer, unconfirmed, self.periodic.deadline)
             self._confirmation_failures = 0
         except OutOfTime:
-            self._warn(
-                f"stop.{unconfirmed.targets[0]} was met in training, but stop.seconds left no time to confirm it"
-            )
+            self._warn(f"{met}, but stop.seconds left no time to confirm it")
         except (RunFailed, JobError) as error:
-            message = f"stop.{unconfirmed.targets[0]} was met in training, but could not be confirmed: {error}"
+            message = f"{met}, but could not be confirmed: {error}"
             self._confirmation_failures += 1
             has_limit = self.job.stop.steps or self.job.stop.seconds
             if self._confirmation_failures >= CONFIRMATION_FAILURE_LIMIT and not has_limit:

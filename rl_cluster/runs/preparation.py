@@ -112,7 +112,7 @@ def stored_job(path: Path, overrides: dict[str, Any], trains: bool = True) -> Jo
     if not trains:
         stored = _for_playing(stored, overrides)
     settings = with_overrides(stored, overrides)
-    # First, or the stored keys that another algorithm or optimiser would ignore get the blame.
+    # This check comes first, or the error would name stored keys that another algorithm or optimiser ignores.
     words = {key: name for key, name in overrides.items() if isinstance(name, str) and key in stored}
     _refuse_changes(stored, words, PERMANENT_KEYS)
     refuse_lost_objects({"algorithm": settings.get("algorithm")})
@@ -130,14 +130,14 @@ def _for_playing(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     stored = stored | {"callbacks": None}
     try:
         method_class(anchored(with_overrides(stored, overrides), Path()))
-    except (JobError, RunFailed):  # Any actor-critic stands in for it, with the keys that a score depends on.
+    except (JobError, RunFailed):  # The method's code is missing, so a2c stands in with the keys that scores need.
         kept = (*Job.job_keys(), "gamma", "objective")
         return {key: value for key, value in stored.items() if key in kept} | {"algorithm": "a2c"}
     return stored
 
 
 def free_env_index(path: Path) -> int:
-    """The first that neither a stored run's workers nor its periodic evaluation can hold."""
+    """The first `env_index` that neither a stored run's workers nor its periodic evaluation can hold."""
     stored = read_settings(path / JOB)
     job = make_job({"env": "any"} | {key: stored.get(key) for key in ("workers", "interleave", "envs_per_worker")})
     return env_indices(job).stop
@@ -167,7 +167,7 @@ def reopen(path: Path, job: Job, first_env_index: int = 0) -> tuple[Plan, Checkp
 
 
 def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options: dict[str, Any] | None = None) -> Plan:
-    """Its network is the checkpoint's, whatever today's defaults would choose."""
+    """The plan's network is the checkpoint's, whatever today's defaults would choose."""
     architecture = with_trunk(checkpoint.architecture, job.network.trunk, job.network.trunk_kwargs)
     with working_in(job.workdir):
         task = check_task(job, first_env_index, options)
@@ -178,14 +178,14 @@ def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options:
 
 
 def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoint) -> Plan:
-    """On the run's test environment. A key that is changed here goes over the stored `evaluation` too."""
+    """A plan for the run's test environment. `overrides` also replace the stored `evaluation`'s values."""
     job, before = stored_job(path, overrides, trains=False), read_settings(path / JOB)
-    after, given = plain(job), with_overrides({}, overrides).get("evaluation") or {}
+    after, changes = plain(job), with_overrides({}, overrides)
+    given, changed = changes.get("evaluation") or {}, changes.get("env_kwargs") or {}
     own: dict[str, Any] = {
         key: None for key in ("env", "wrappers") if key not in given and not _same(before.get(key), after[key])
     }
     if "env_kwargs" not in given:
-        changed = with_overrides({}, overrides).get("env_kwargs") or {}
         own["env_kwargs"] = {
             key: value
             for key, value in (job.evaluation.env_kwargs or {}).items()
@@ -227,7 +227,7 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
 
 
 def _still_steered(snapshot: Snapshot, changed: set[str], given: Collection[str]) -> Snapshot:
-    """A key that the user sets goes over what a callback has set, and another environment starts a curriculum anew."""
+    """A key that the user sets replaces a callback's value, and another environment restarts a curriculum."""
     steering = snapshot.record.get("steering", {})
     settings = {key: value for key, value in steering.get("settings", {}).items() if key not in (*changed, *given)}
     steering = ({} if changed & {"env", "wrappers"} else steering) | {"settings": settings}

@@ -72,7 +72,7 @@ class Snapshot:
 
 @dataclass
 class TrainingStats:
-    """What training saw between two candidates."""
+    """Training's rewards and episodes between two candidates."""
 
     steps: int = 0
     reward: float = 0.0
@@ -106,7 +106,7 @@ class NewCandidate(NamedTuple):
     """Frozen weights that may be worth evaluating."""
 
     snapshot: Snapshot
-    training_stats: TrainingStats  # Since the candidate before.
+    training_stats: TrainingStats
     asked_for: bool  # By `evaluation.every_steps`.
     last: bool  # Training has ended.
 

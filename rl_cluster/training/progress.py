@@ -1,4 +1,4 @@
-"""The server's books: counters, recent episodes, reports, and when to stop."""
+"""The progress of training: counters, recent episodes, reports, and when to stop."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -19,7 +19,7 @@ COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_appli
 
 
 def info_means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Only of the numbers that every episode has: one that is set on success alone would average 1."""
+    """Means of the `info` numbers that every episode has. One that is set only on success would average 1."""
     keys = set.intersection(*(set(episode.info) for episode in episodes)) if episodes else set()
     return {key: fmean([episode.info[key] for episode in episodes]) for key in sorted(keys)}
 
@@ -94,9 +94,6 @@ class Progress:
     def reward_per_step(self) -> float | None:
         return float(self.rewards.mean) if self.rewards and self.rewards.size else None
 
-    def _info(self, key: str) -> list[float]:
-        return [episode.info[key] for episode in self.recent if key in episode.info]
-
     def targets_met(self) -> list[str]:
         """The keys of `stop` that the recent training episodes or rewards meet."""
         stop, met = self.job.stop, []
@@ -104,7 +101,8 @@ class Progress:
             if stop.mean_return is not None and (self.return_mean or 0) >= stop.mean_return:
                 met.append("return")
             for key, target in stop.info.items():
-                if len(values := self._info(key)) == EPISODE_WINDOW and fmean(values) >= target:
+                values = [episode.info[key] for episode in self.recent if key in episode.info]
+                if len(values) == EPISODE_WINDOW and fmean(values) >= target:
                     met.append(f"info.{key}")
         enough_rewards = self.rewards and self.rewards.size >= REWARD_WINDOW
         if enough_rewards and stop.reward_per_step is not None and (self.reward_per_step or 0) >= stop.reward_per_step:
@@ -129,7 +127,7 @@ class Progress:
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
 
     def unseen_stop_key(self) -> str | None:
-        """Why the run could never stop on `stop.info`, if so."""
+        """An error message if no episode has reported a key of `stop.info`, so that the run could never meet it."""
         missing = sorted(self.job.stop.info.keys() - self._info_keys)
         if not missing or len(self.recent) < EPISODE_WINDOW:
             return None
@@ -172,8 +170,7 @@ class Progress:
             "seconds": self.seconds,
             **self.scores(),
             "workers": workers,
-        } | self.counts
-        row |= {
+            **self.counts,
             "length_mean": fmean([episode.length for episode in self.recent]) if self.recent else None,
             "staleness_mean": fmean(self._staleness or [0]),
             "staleness_max": max(self._staleness, default=0),
@@ -183,15 +180,12 @@ class Progress:
             "server_load": server_load,
             "bottleneck": bottleneck,
         }
-        means = {name: sum(values) / len(values) for name, values in self._losses.items()}
         row |= settings
-        for (
-            name,
-            mean,
-        ) in means.items():  # A method's own metric must not replace a count, but it may know its lag best.
-            row[f"method/{name}" if name in row and name != "staleness_mean" else name] = (
-                mean if math.isfinite(mean) else None
-            )
+        for name, values in self._losses.items():
+            # A method's own metric must not replace a built-in one, except for staleness, which it may know better.
+            key = f"method/{name}" if name in row and name != "staleness_mean" else name
+            mean = sum(values) / len(values)
+            row[key] = mean if math.isfinite(mean) else None
         row |= {f"info/{key}": mean for key, mean in info_means(self.recent).items()}
         self._begin_report()
         return row

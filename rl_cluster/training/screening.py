@@ -1,7 +1,6 @@
 """Measures experience for the shared statistics, and keeps outliers from swamping them."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,17 +25,12 @@ from rl_cluster.training.messages import WorkerStats
 OBSERVATIONS = Tolerance(deviations=500, sightings=1000, least_reach=10)
 # A prize or a crash may well be worth thousands of ordinary steps, and a rare one may be the point of the task.
 REWARDS = Tolerance(deviations=3000, sightings=12, about_zero=True)
-# A worker says each thing about each quantity so many times at most.
+# A worker reports outliers of one kind in one quantity so many times at most.
 MOST_REPORTS = 3
 
 
-class Finding(NamedTuple):
-    fence: Fence
-    doubted: np.ndarray | None  # A mask of the samples' shape, if any is doubted.
-
-
 class Screen:
-    """Judges by the `known` statistics, and adds statistics and incidents to the `stats`. `begin` sets both."""
+    """Finds outliers by the `known` statistics, and adds statistics and incidents to `stats`. `begin` sets both."""
 
     def __init__(self, codec: ObservationCodec, normalises: bool) -> None:
         self.codec, self.normalises = codec, normalises
@@ -56,8 +50,8 @@ class Screen:
         usual, recent, ordinary = own, own, rewards
         if not self._surely_ordinary("rewards", own, USUAL + "rewards", REWARDS):
             samples, earlier = rewards[real], self.known.get(REWARD_SIGHTINGS, EMPTY)
-            fence, doubted = self._judge("rewards", samples, self.known.get(USUAL + "rewards"), REWARDS)
-            # Were a prize shrunk alone, small and sure rewards could settle the policy where it never meets another.
+            fence, doubted = self._find_outliers("rewards", samples, self.known.get(USUAL + "rewards"), REWARDS)
+            # If only a rare prize were scaled down, the policy could converge on small rewards and never see another.
             # A penalty needs no such care, as a policy that risks it goes on meeting it.
             all_alike = high_ones_on_course(earlier, REWARDS)
             if doubted is not None or all_alike:
@@ -65,7 +59,7 @@ class Screen:
                 doubted = np.zeros(len(samples), bool) if doubted is None else doubted
                 ordinary, usual = rewards.copy(), Moments.of(samples[~doubted])
                 ordinary[real] = samples * ~doubted
-                # Each sighting earns more trust. One factor for all keeps the larger of two prizes the larger.
+                # An outlier is scaled down less each time it recurs. A common factor keeps two prizes in order.
                 samples[doubted | all_alike] *= min(1, fence.limit * (1 + count_of(earlier)) / largest)
                 rewards[real], recent = samples, Moments.of(samples)
         self.add({USUAL + "rewards": usual, RECENT_REWARDS: recent})
@@ -86,7 +80,7 @@ class Screen:
         key, samples = self._key(VECTOR), arrays[0][real]
         own = Moments.of(samples)
         if not self.normalises or not self._surely_ordinary(VECTOR, own, key, OBSERVATIONS):
-            fence, doubted = self._judge(VECTOR, samples, self.known.get(key), OBSERVATIONS)
+            fence, doubted = self._find_outliers(VECTOR, samples, self.known.get(key), OBSERVATIONS)
             if doubted is not None:
                 own = Moments.of(samples[~doubted.any(1)])
             if not self.normalises:
@@ -102,7 +96,7 @@ class Screen:
             usual = self.known.get(key, EMPTY)
             # A whole frame can be wild at once, so frames are what count as samples.
             usual = usual.at_most(usual.size / pixels.shape[-1]) if usual.size else trimmed_moments(extremes.ravel())
-            fence, doubted = self._judge(name, extremes, usual, OBSERVATIONS)
+            fence, doubted = self._find_outliers(name, extremes, usual, OBSERVATIONS)
             if doubted is not None:
                 sample = sample[~doubted[: len(sample)].any(1)]
             _clip(arrays, fence, doubted)
@@ -117,7 +111,7 @@ class Screen:
         usual = self.known.get(key, EMPTY)
         if (columns := warm_up.swamped(usual, real.shape[1])) is None:
             return
-        # This is sent until the known statistics show it, since a push can be dropped.
+        # The replacement is sent until the known statistics show it, since a push can be dropped.
         since = warm_up.since
         mean, variance = np.where(columns, since.mean, usual.mean), np.where(columns, since.variance, usual.variance)
         self.add({REPLACEMENT + key: Moments(since.size, mean, variance)})
@@ -131,13 +125,16 @@ class Screen:
             self.stats.incidents.append({"kind": "outlier", "message": message})
 
     def _surely_ordinary(self, name: str, own: Moments, key: str, tolerance: Tolerance) -> bool:
-        # Sightings fade only as later samples are judged.
+        # While outliers are on record the full check must run, since only that lets their count decay.
         return SIGHTINGS + name not in self.known and surely_within(own, self.known.get(key, EMPTY), tolerance)
 
-    def _judge(self, name: str, samples: np.ndarray, usual: Moments | None, tolerance: Tolerance) -> Finding:
+    def _find_outliers(
+        self, name: str, samples: np.ndarray, usual: Moments | None, tolerance: Tolerance
+    ) -> tuple[Fence, np.ndarray | None]:
+        """Returns the usual range, and a mask of the doubted samples if there are any."""
         fence = fence_of(usual if usual and usual.size else trimmed_moments(samples), tolerance)
         if not len(samples):
-            return Finding(fence, None)
+            return fence, None
         earlier = self.known.get(SIGHTINGS + name, EMPTY)
         doubted, believed, sightings = judge(samples, fence, earlier, tolerance)
         if SIGHTINGS + name not in self.stats.statistics:  # A search measures many rollouts for one push.
@@ -145,7 +142,7 @@ class Screen:
             self._report(name, samples, believed, believed=True)
         if earlier.size or doubted.any():
             self.add({SIGHTINGS + name: sightings})
-        return Finding(fence, doubted if doubted.any() else None)
+        return fence, doubted if doubted.any() else None
 
     def _report(self, name: str, samples: np.ndarray, which: np.ndarray, believed: bool) -> None:
         if not which.any() or self._reports[name, believed] >= MOST_REPORTS:
@@ -167,7 +164,7 @@ class Screen:
 
 
 def _clip(arrays: list[np.ndarray], fence: Fence, doubted: np.ndarray | None) -> None:
-    """The observations at the cuts are judged only with the next rollout, if at all, so they are always clipped."""
+    """Bootstrap observations are checked only with the next rollout, if at all, so they are always clipped."""
     for array in arrays[doubted is None :]:
         outside = np.abs(array - fence.centre) > fence.reach
         if outside.any():

@@ -170,7 +170,7 @@ class ParameterServer:
         return self._release()
 
     def steer(self, steering: Steering) -> dict[int, Reply]:
-        """The callbacks have heard the reports so far."""
+        """The callbacks have had the reports so far."""
         self.steering, self.method = steering, self.job.method.changed(steering.settings)
         self.awaits_callbacks = bool(self.reports)
         return self._release()

@@ -12,7 +12,7 @@ from rl_cluster.training.messages import FrozenWeights, NewCandidate, Snapshot, 
 from rl_cluster.training.progress import Progress
 
 GROWTH, FEWEST_STEPS, FEWEST_EPISODES = 1.02, 500, 4
-# A claim that was not confirmed is made again after this share of the steps so far, which doubles up to the most.
+# A target that failed its confirmation is tried again after this share of the steps so far, which doubles each time.
 FIRST_RETRY_GAP, LONGEST_RETRY_GAP = 0.02, 0.25
 
 
@@ -51,7 +51,7 @@ class Snapshotter:
         progress = self.progress
         if progress.steps < max(self._frozen_at + FEWEST_STEPS, GROWTH * self._frozen_at):
             return False
-        # Where episodes end, their returns rate a candidate, so it waits for some.
+        # Candidates are ranked by training's returns, so the next one waits until a few episodes have ended.
         return self.job.continuing or not progress.recent or progress.training_stats.episodes >= FEWEST_EPISODES
 
     def reject_target(self) -> None:
@@ -64,7 +64,7 @@ class Snapshotter:
         return bool(self._frozen.candidates or self._frozen.kept or self._frozen.unconfirmed)
 
     @property
-    def has_unconfirmed_target(self) -> bool:
+    def has_target(self) -> bool:
         return self._frozen.unconfirmed is not None
 
     def take(self) -> FrozenWeights:

@@ -23,7 +23,7 @@ class Team(Protocol):
         """The frozen weights did not meet the target, so training goes on."""
 
     def steer(self, steering: Steering) -> None:
-        """The callbacks have heard the reports so far, and this is what they have changed."""
+        """The callbacks have had the reports so far, and this is what they have changed."""
 
     def snapshot(self) -> Snapshot: ...
 
