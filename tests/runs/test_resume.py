@@ -27,7 +27,7 @@ def test_an_override_is_applied_and_saved(train):
     before = load_checkpoint(run.path).snapshot.weights
     rl_cluster.resume(run, learning_rate=1e-12, **MORE)
     np.testing.assert_allclose(load_checkpoint(run.path).snapshot.weights, before, atol=1e-8)
-    assert run.metrics[-1]["learning_rate"] == load_job(run.path / "job.yaml").learning_rate == 1e-12
+    assert run.metrics[-1]["learning_rate"] == load_job(run.path / "job.yaml").method.learning_rate == 1e-12
 
 
 @pytest.mark.parametrize(
