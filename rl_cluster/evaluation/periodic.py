@@ -58,8 +58,7 @@ class PeriodicEvaluation:
 
     def set_env_calls(self, env_calls: list[str]) -> None:
         """If callbacks have changed the training environment, the returns from before no longer rank candidates."""
-        if len(env_calls) != len(self.scorer.training_calls):
-            self.scorer.training_calls, self._best_in_training = list(env_calls), None
+        self.scorer.training_calls, self._best_in_training = env_calls, None
 
     def receive(self, candidates: list[NewCandidate], seconds: float) -> None:
         self._arrivals.extend((new, seconds) for new in candidates)

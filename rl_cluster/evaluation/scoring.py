@@ -36,7 +36,7 @@ class Scorer:
         self._longest_in_training = max((episode[1] for episode in recent), default=0)
         self._highest_evaluated = -math.inf
         # The callbacks' calls on the training environments, and those of them that the present rounds are played under.
-        self.training_calls = self.tested_calls = Steering.of(start).env_calls
+        self.training_calls = self.tested_calls = Steering.of(start).calls_in_training
         self.follow_training()
 
     def follow_training(self) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,12 +44,12 @@ class LiveRun:
     """What a callback gets as `run`."""
 
     def __init__(self, path: Path, plan: Plan, steering: Steering, snapshot: Callable[[], Snapshot]) -> None:
-        self.path, self.steering, self.stopped = path, steering, False
+        self.path, self.steering = path, steering
         self._plan, self._snapshot = plan, snapshot
 
     def stop(self) -> None:
         """Ends training. The run is saved and evaluated as at any other end."""
-        self.stopped = True
+        self.steering.stopped = True
 
     def set(self, **settings: Any) -> None:
         """Changes numbers among the method's keys, from now on."""
@@ -97,10 +98,11 @@ class Callbacks:
     """A checkpoint's record keeps what they have changed, and the attributes of those that the job names by class."""
 
     def __init__(self, path: Path, plan: Plan, record: dict[str, Any], snapshot: Callable[[], Snapshot]) -> None:
-        self.run = LiveRun(path, plan, Steering.of(record), snapshot)
+        self.steering = Steering.of(record)
+        self._run = LiveRun(path, plan, self.steering, snapshot)
         self._calls: list[Callable[..., Any]] = []
         self._instances: dict[str, tuple[Any, dict[str, str]]] = {}  # Each with its attributes as it was made.
-        self._proven = record.get("steering", {})
+        self._proven = asdict(self.steering) | {"env_calls": self.steering.calls_in_training}
         for place, (target, kwargs) in enumerate(found_callbacks(plan.job)):
             if not inspect.isclass(target):
                 self._calls.append(partial(target, **kwargs))
@@ -110,24 +112,22 @@ class Callbacks:
             self._calls.append(instance)
             name = f"{target.__name__}.{sum(type(call) is target for call in self._calls)}"
             self._instances[name] = instance, _attributes(instance)
-            for key, text in self._proven.get("attributes", {}).get(name, {}).items():
+            for key, text in self.steering.attributes.get(name, {}).items():
                 setattr(instance, key, _like(getattr(instance, key, None), from_literal(text)))
 
     def on_metrics(self, lines: list[dict[str, Any]]) -> None:
         for line in lines:
             for place, call in enumerate(self._calls):
                 with users_code(f"callbacks.{place}"):
-                    call(dict(line), self.run)
+                    call(dict(line), self._run)
 
-    def record(self, env_calls_made: int, failed: bool) -> dict[str, Any]:
+    def record(self, failed: bool) -> dict[str, Any]:
         """A call that no environment has survived may be why a run has failed, and a resume must not repeat it."""
-        steering = self.run.steering
-        attributes = {
-            name: dict(_attributes(instance).items() - first.items())
-            for name, (instance, first) in self._instances.items()
-        }
-        record = {"settings": steering.settings, "env_calls": list(steering.env_calls), "attributes": attributes}
-        if env_calls_made >= len(steering.env_calls):
+        steering = self.steering
+        for name, (instance, first) in self._instances.items():
+            steering.attributes[name] = dict(_attributes(instance).items() - first.items())
+        record = asdict(steering)
+        if steering.env_calls_made == len(steering.env_calls):
             self._proven = record
         return self._proven if failed else record
 

@@ -62,7 +62,6 @@ class Driver:
         self._copy_due = 0.0
         self._show: Callable[[Status], None] = lambda status: None
         self._warned_of_info = False
-        self._env_calls_made = 0
         self._late_reports: list[dict[str, Any]] = []  # From the end of training; callbacks get them last.
         self.callbacks = Callbacks(
             path, self.plan, record, lambda: self._snapshot if self._stop_reason else team.snapshot()
@@ -165,7 +164,9 @@ class Driver:
         for report in status.reports:
             if scores and scores[0]["evaluation_steps"] <= report["steps"]:
                 report |= scores.popleft()
-        self._env_calls_made = max(self._env_calls_made, status.env_calls_made)
+        if status.env_calls_made > (steering := self.callbacks.steering).env_calls_made:
+            steering.env_calls_made = status.env_calls_made
+            self.evaluations.periodic.set_env_calls(steering.calls_in_training)
         self._latest = status.reports[-1] if status.reports else self._latest
         try:
             if not steerable:
@@ -178,13 +179,11 @@ class Driver:
             self._metrics.append(reports[: len(reports) - len(self._last_report)])
 
     def _let_callbacks_steer(self, status: Status) -> None:
-        run = self.callbacks.run
         self.callbacks.on_metrics(status.reports)
-        self.evaluations.periodic.set_env_calls(run.steering.env_calls)
-        if run.stopped:
+        if self.callbacks.steering.stopped:
             status.stop_reason = "callback"
         else:
-            self.team.steer(run.steering)
+            self.team.steer(self.callbacks.steering)
 
     def _note_incidents(self, status: Status) -> None:
         for source in (self.team.incidents, status.incidents, self.evaluations.incidents):
@@ -210,7 +209,7 @@ class Driver:
     def _save(self, snapshot: Snapshot) -> None:
         self.evaluations.save()
         record = snapshot.record | {"exploration": self.job.method.exploration_at(), "history": self.history}
-        record["steering"] = self.callbacks.record(self._env_calls_made, failed=self._stop_reason == "failure")
+        record["steering"] = self.callbacks.record(failed=self._stop_reason == "failure")
         if self.evaluations.confirmation:
             record["confirmed"] = self.evaluations.confirmation.record()
         snapshot = dataclasses.replace(snapshot, record=record)
@@ -261,7 +260,9 @@ class Driver:
         self._refuse_a_run_of_crashes()
         for line in self._last_report:
             line |= self.evaluations.last_weights
-        self.callbacks.on_metrics(self._late_reports)
+        if self.job.callbacks:  # What they do now counts if the run goes on, as a scheduler's trial does.
+            self.callbacks.on_metrics(self._late_reports)
+            self._save(self._snapshot)
 
     def _refuse_a_run_of_crashes(self) -> None:
         """The budget can run out before a worker has failed often enough to end the run."""

@@ -214,7 +214,8 @@ class EvaluationManager:
 
     def save_best(self) -> None:
         if (best := self.periodic.best) and best is not self._saved_best:
-            record = {"best": best.description, "best_by": "evaluation", "actions": best.description["actions"]}
+            actions = "greedy" if best.policy.greedy else "sampled"
+            record: dict[str, Any] = {"best": best.description, "best_by": "evaluation", "actions": actions}
             record |= {"conditions": self._conditions if best.current else None}
             record |= {"final_for": self._final_for if self.outcome == "done" else None}
             if old := self._inherited_best:

@@ -13,7 +13,7 @@ from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings, refuse
 from rl_cluster.job_file import PYTHON_OBJECT, anchored, plain, read_settings, refuse_lost_objects, with_overrides
 from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import without
-from rl_cluster.methods.table import method_class
+from rl_cluster.methods.table import is_users_own, method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
 from rl_cluster.runs.callbacks import found_callbacks
@@ -127,12 +127,14 @@ def stored_job(path: Path, overrides: dict[str, Any], trains: bool = True) -> Jo
 
 
 def _for_playing(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """If the code of the user's method is missing or has changed, a2c stands in with the keys that scores need."""
     stored = stored | {"callbacks": None}
-    try:
-        method_class(anchored(with_overrides(stored, overrides), Path()))
-    except (JobError, RunFailed):  # The method's code is missing, so a2c stands in with the keys that scores need.
-        kept = (*Job.job_keys(), "gamma", "objective")
-        return {key: value for key, value in stored.items() if key in kept} | {"algorithm": "a2c"}
+    if is_users_own(stored):
+        try:
+            make_job(with_overrides(stored, overrides))
+        except (JobError, RunFailed):
+            kept = (*Job.job_keys(), "gamma", "objective")
+            return {key: value for key, value in stored.items() if key in kept} | {"algorithm": "a2c"}
     return stored
 
 
@@ -191,10 +193,10 @@ def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoi
             for key, value in (job.evaluation.env_kwargs or {}).items()
             if key not in changed or PYTHON_OBJECT in repr(before["env_kwargs"].get(key))
         }
-    as_trained = job.is_tested_where_it_trains and all(_same(before.get(key), after[key]) for key in ENVIRONMENT_KEYS)
-    env_calls = (
-        Steering.of(load_checkpoint(path).snapshot.record).env_calls if as_trained and has_checkpoint(path) else []
-    )
+    # Python objects have to be given again, so giving them does not ask for another environment.
+    other_env = any(PYTHON_OBJECT not in repr(before.get(key)) for key in changes.keys() & ENVIRONMENT_KEYS)
+    as_trained = job.is_tested_where_it_trains and not other_env and has_checkpoint(path)
+    env_calls = Steering.of(load_checkpoint(path).snapshot.record).calls_in_training if as_trained else []
     job = job.model_copy(update={"evaluation": job.evaluation.model_copy(update=own)})
     with working_in(job.workdir):
         job = evaluation_job(job)
@@ -202,8 +204,8 @@ def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoi
     return dataclasses.replace(plan, env_calls=tuple(env_calls))
 
 
-def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collection[str] = ()) -> Prepared:
-    """`given` names the keys that the user has set for this resume."""
+def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collection[str] | None = None) -> Prepared:
+    """`given` names the keys that the user has set for this resume. None: a sweep resumes its trial."""
     job.require_variables()
     _check_device(job)
     plan, checkpoint = reopen(path, job, first_env_index)
@@ -216,22 +218,24 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     plan, snapshot = _with_digests(plan, checkpoint.snapshot)
     with working_in(job.workdir):
         found_callbacks(job)
-    snapshot = _still_steered(snapshot, {key for key in after if not _same(before.get(key), after[key])}, given)
-    if not changed and all(_same(before.get(key, after[key]), after[key]) for key in ENVIRONMENT_KEYS):
+    changed_keys = {key for key in after if not _same(before.get(key, after[key]), after[key])}
+    steering = Steering.of(snapshot.record)
+    if steering.env_calls and changed_keys.intersection(ENVIRONMENT_KEYS):
+        notices.append("the callbacks' calls might undo the change of the environment, so they start afresh")
+        steering = Steering(steering.settings)
+    # A key that the user sets replaces a callback's value, and a user who resumes wants the run to go on.
+    steering.settings = {
+        key: item for key, item in steering.settings.items() if key not in {*changed_keys, *(given or ())}
+    }
+    steering.stopped &= given is None
+    snapshot = dataclasses.replace(snapshot, record=snapshot.record | {"steering": dataclasses.asdict(steering)})
+    if not changed and changed_keys.isdisjoint(ENVIRONMENT_KEYS):
         return Prepared(plan, snapshot, notices)
     notices += [f"{name} has another value than before" for name in changed]
     notices.append(
         "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
     )
     return Prepared(plan, _without_scores(snapshot), notices)
-
-
-def _still_steered(snapshot: Snapshot, changed: set[str], given: Collection[str]) -> Snapshot:
-    """A key that the user sets replaces a callback's value, and another environment restarts a curriculum."""
-    steering = snapshot.record.get("steering", {})
-    settings = {key: value for key, value in steering.get("settings", {}).items() if key not in (*changed, *given)}
-    steering = ({} if changed & {"env", "wrappers"} else steering) | {"settings": settings}
-    return dataclasses.replace(snapshot, record=snapshot.record | {"steering": steering})
 
 
 def _without_scores(snapshot: Snapshot) -> Snapshot:

@@ -1,5 +1,6 @@
 """All that passes between a worker, the server and the driver."""
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,13 +52,19 @@ class Reply:
 class Steering:
     """What the callbacks have changed so far."""
 
-    settings: dict[str, Any]
-    env_calls: list[str]
+    settings: dict[str, Any] = field(default_factory=dict)
+    env_calls: list[str] = field(default_factory=list)
+    env_calls_made: int = 0  # The most that any worker has got through.
+    stopped: bool = False
+    attributes: dict[str, dict[str, str]] = field(default_factory=dict)  # Of the callbacks themselves, as last saved.
 
     @staticmethod
     def of(record: dict[str, Any]) -> "Steering":
-        stored = record.get("steering", {})
-        return Steering(dict(stored.get("settings", {})), list(stored.get("env_calls", [])))
+        return Steering(**copy.deepcopy(record.get("steering", {})))
+
+    @property
+    def calls_in_training(self) -> list[str]:
+        return self.env_calls[: self.env_calls_made]
 
 
 @dataclass

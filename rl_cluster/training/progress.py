@@ -34,6 +34,7 @@ class Progress:
         self.training_stats = TrainingStats()
         # Release 0.1.0 confirmed nothing, and its runs that met a target in training stay finished.
         self._confirmed = record["confirmed"] if "confirmed" in record else self._met_in_training()
+        self._stopped = record.get("steering", {}).get("stopped", False)
         self._earlier_seconds = record.get("seconds", 0.0)
         self._started: float | None = None
         self._ended: float | None = None
@@ -122,6 +123,8 @@ class Progress:
         stop = self.job.stop
         if target := self.confirmed or (None if self.job.evaluates else self._met_in_training()):
             return target["key"]
+        if self._stopped:
+            return "callback"
         if stop.steps and self.steps >= stop.steps:
             return "steps"
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None

@@ -1,6 +1,9 @@
 """An environment with levels, and callbacks for it."""
 
+from collections import Counter, deque
+
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 
@@ -41,3 +44,22 @@ def explore_less(metrics, run, weight=0.0):
 
 class Idle:
     pass
+
+
+class Remembers:
+    def __init__(self):
+        self.counts, self.recent, self.seen, self.sums = Counter(), deque(maxlen=2), set(), np.zeros(1)
+        self.bounds = {}
+
+    def __call__(self, metrics, run):
+        self.counts[metrics["steps"] > 5000] += 1
+        self.recent.append(metrics["steps"])
+        self.seen.add(metrics["steps"])
+        self.sums += 1
+        self.bounds.setdefault("first", (metrics["steps"], float("inf")))
+        (run.path / "memory.txt").write_text(repr([self.counts, self.recent, len(self.seen), self.sums, self.bounds]))
+
+
+def enough(metrics, run):
+    if metrics["steps"] > 5000:
+        run.stop()

@@ -94,6 +94,38 @@ def test_a_curriculum_goes_on_where_it_was_after_a_resume(train):
     assert column(run, "info/level") == [0, 1, 2, 2, 2, 3, 3, 3]
 
 
+def test_a_callbacks_containers_come_back_as_they_were_with_the_last_line_in_them(train):
+    run = train(**UNSCORED | {"stop": {"steps": 4000}}, callbacks=["steered.py:Remembers"])
+    rl_cluster.resume(run, progress=False, stop={"steps": 6000})
+    expected = "[Counter({False: 2, True: 1}), deque([4096, 6144], maxlen=2), 3, array([3.]), {'first': (2048, inf)}]"
+    assert (run.path / "memory.txt").read_text() == expected
+
+
+def test_a_call_at_the_last_line_counts_only_once_training_goes_on(train):
+    run = train(**LEVELS | {"stop": {"steps": 2000}}, callbacks=climb(1))
+    assert run.summary["best"]["info"] == rl_cluster.evaluate(run)["info"] == {"level": 0}
+    rl_cluster.resume(run, progress=False, stop={"steps": 4000})
+    assert run.metrics[-1]["info/level"] == rl_cluster.evaluate(run)["info"]["level"] == 1
+
+
+def test_env_kwargs_that_the_user_gives_are_not_undone_by_the_calls(train):
+    run = train(**LEVELS, env_kwargs={"level": 0}, callbacks=climb(2))
+    assert rl_cluster.evaluate(run, env_kwargs={"level": 0})["info"] == {"level": 0}
+    rl_cluster.resume(run, progress=False, callbacks=[], env_kwargs={"level": 7}, stop={"steps": 10_000})
+    assert run.metrics[-1]["info/level"] == 7
+
+
+@pytest.mark.slow
+def test_under_a_scheduler_callbacks_act_at_each_pause_and_trials_are_scored_at_one_level(ray_here, tmp_path):
+    space = {"learning_rate": {"loguniform": [1e-3, 1e-2]}}
+    tune = {"space": space, "samples": 2, "seeds": 1, "scheduler": "pbt", "check_steps": 2000}
+    job = LEVELS | {"stop": {"steps": 12_000}, "workers": 0, "callbacks": [*climb(5), "steered.py:enough"]}
+    sweep = rl_cluster.tune(**job, tune=tune, out=tmp_path / "sweep", progress=False)
+    summaries = [rl_cluster.Run(file.parent) for file in sweep.path.glob("*/job.yaml")]
+    outcomes = [(run.summary["steps"], run.metrics[-1]["info/level"], run.summary["best"]["info"]) for run in summaries]
+    assert outcomes == [(6144, 2, {"level": 0})] * 2
+
+
 def test_a_curriculum_survives_the_loss_of_its_worker_and_of_the_server(ray_here, tmp_path):
     def level_after_killing(actor):
         os.kill(run.pid(actor), signal.SIGKILL)
