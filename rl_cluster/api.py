@@ -123,7 +123,8 @@ def resume_run(path: Location, overrides: dict[str, Any], address: str | None, p
         prepared = prepare_resume(folder, job, given=overrides)
         if not (reason := already_reached(prepared)):
             return _drive(prepared, lambda: folder, address, progress)
-        if any(key.partition(".")[0] != "evaluation" for key in overrides) and not final_evaluation_is_due(folder):
+        evaluation_is_left = final_evaluation_is_due(folder) or read_summary(folder).get("final_evaluation") == "failed"
+        if any(key.partition(".")[0] != "evaluation" for key in overrides) and not evaluation_is_left:
             raise JobError(f"this run has already reached stop.{reason}; raise it, or set stop.{reason}=null")
         # Nothing is left to train, but the final evaluation or the summary may not have been done.
         return _drive(prepared, lambda: folder, address, progress, trains=False)
@@ -207,7 +208,8 @@ def evaluate(
         with contextlib.closing(Evaluator(plan)) as evaluator:
             result = evaluator.evaluate(request)
     source = {"checkpoint": stored.path.name, "steps": stored.snapshot.record["steps"]}
-    for notice in problems + chosen.notices:
+    notices = problems + chosen.notices + [f"this score may mislead: {caveat}" for caveat in result.caveats]
+    for notice in notices:
         warnings.warn(notice, stacklevel=2)
-    notes = {"skipped_checkpoints": stored.skipped, "notices": problems + chosen.notices}
+    notes = {"skipped_checkpoints": stored.skipped, "notices": notices}
     return result.as_dict(job.method.gamma) | source | notes

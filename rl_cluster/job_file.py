@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
-from rl_cluster.secrecy import literal_secrets, remember_literals, shown
+from rl_cluster.secrecy import excerpt, literal_secrets, remember_literals, shown
 from rl_cluster.variables import escaped, substituted, value_of, variables_in
 from rl_cluster.yaml_text import MAX_DEPTH, advice, dump, parse
 
@@ -210,7 +210,7 @@ def explain(error: ValidationError, settings: Any) -> str:
         key = ".".join(keys)
         # Entries of env_vars are never quoted, since a mistaken NAME=value there holds a secret.
         if item["type"] != "missing" and not isinstance(value, dict) and keys[:1] != ["env_vars"]:
-            found[key] = f"; got {shown(value, key)!r:.80}"
+            found[key] = f"; got {excerpt(shown(value, key))}"
             if isinstance(value, str) and variables_in(value):
                 found[key] += ", but a variable stands only for free text, so set this key on the command line"
         complaints.setdefault(key, {})[message] = item["type"]

@@ -62,6 +62,11 @@ def redacted(text: str) -> str:
     return re.sub("|".join(patterns), lambda match: _replacements[match[0]], text)
 
 
+def excerpt(value: object) -> str:
+    """The start of a value, for a message. A secret that was cut first could no longer be found and hidden."""
+    return redacted(repr(value))[:80]
+
+
 def spells_out_secret(content: bytes) -> bool:
     """Whether it holds a secret that a job of this process has spelt out, even one that was then overridden."""
     return any(secret.encode(errors="replace") in content for secret in _literals.copy())

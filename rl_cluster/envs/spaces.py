@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl_cluster.errors import JobError
+from rl_cluster.secrecy import excerpt
 
 MAX_DEPTH = 16
 MAX_LEAVES = 1024
@@ -44,7 +45,7 @@ class Leaf:
         if part.shape != rows + self.shape:
             raise JobError(f"{self.name} has shape {part.shape}, but its space says {rows + self.shape}")
         if part.dtype.kind not in "fiub":
-            raise JobError(f"{self.name} should hold numbers, but is {part.tolist()!r:.60}")
+            raise JobError(f"{self.name} should hold numbers, but is {excerpt(part.tolist())}")
         return part
 
     def choices(self) -> tuple[np.ndarray, np.ndarray]:
@@ -105,7 +106,9 @@ def assemble(space: Any, value_at: Callable[[Path], Any], path: Path = ()) -> An
 def check_tuples(space: Any, value: Any, path: Path = ()) -> None:
     """Refuses what `Leaf.pick` would misread: a tuple with extra parts, or an array in place of a tuple."""
     if isinstance(space, spaces.Tuple) and (getattr(value, "ndim", 1) != 1 or length_hint(value) != len(space)):
-        raise JobError(f"{path_name('observation', path)} should be a tuple of {len(space)} parts, not {value!r:.60}")
+        raise JobError(
+            f"{path_name('observation', path)} should be a tuple of {len(space)} parts, not {excerpt(value)}"
+        )
     for key, child in _children(space) or ():
         if not isinstance(child, LEAF_TYPES):
             with contextlib.suppress(LookupError, TypeError):  # `pick` names what is missing.

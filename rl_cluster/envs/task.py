@@ -18,6 +18,7 @@ from rl_cluster.envs.spaces import describe, leaves_of, rebuild
 from rl_cluster.envs.vector import Pool, Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
+from rl_cluster.secrecy import excerpt
 
 NO_MASKS = "it does not read action masks"
 
@@ -119,7 +120,7 @@ def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[s
         observation, reward, terminated, truncated, info = _step(env, actions.each(row)[0])
         step_seconds.append(time.perf_counter() - started)
         if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "fiub":
-            raise JobError(f"the reward should be one number, but is {reward!r:.60}")
+            raise JobError(f"the reward should be one number, but is {excerpt(reward)}")
         if terminated or truncated:
             break
     # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
@@ -149,7 +150,7 @@ def _step(env: Any, action: Any) -> Any:
 
 def _checked_info(method: str, info: Any) -> dict[str, Any]:
     if not isinstance(info, dict):
-        raise JobError(f"the info that {method} returns must be a dict, if only {{}}, but is {info!r:.60}")
+        raise JobError(f"the info that {method} returns must be a dict, if only {{}}, but is {excerpt(info)}")
     return info
 
 

@@ -14,6 +14,7 @@ from rl_cluster.envs.loading import INDEX_ARGUMENT, check_arguments, entry_point
 from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, import_extra
 from rl_cluster.job import Job
+from rl_cluster.secrecy import redacted
 from rl_cluster.variables import expanded
 
 BATCH_ARGUMENTS = {"num_envs", "batch_size", "autoreset_mode", "seed"}
@@ -92,7 +93,9 @@ class Pool:
         try:
             task = envpool.make_spec(name, **kwargs)
         except TypeError as error:
-            raise Unfit("envpool", f"env_kwargs do not fit {job.env}: {str(error).splitlines()[0]:.200}") from None
+            raise Unfit(
+                "envpool", f"env_kwargs do not fit {job.env}: {redacted(str(error)).splitlines()[0]:.200}"
+            ) from None
         if task.config.max_num_players > 1:
             raise Unfit("envpool", f"{job.env} has several players")
         self.is_atari = type(task).__name__ == "AtariEnvSpec"

@@ -51,6 +51,7 @@ class Best(NamedTuple):
 
 
 def best_of(policy: CandidatePolicy, result: EvalResult, caveats: list[str]) -> Best:
+    caveats = [*caveats, *result.caveats]
     if len(result.episodes) < result.played:
         caveats = [*caveats, f"only {len(result.episodes)} of its {result.played} episodes differed"]
     if result.cut_short and not result.continuing:

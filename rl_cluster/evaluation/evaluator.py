@@ -22,6 +22,9 @@ from rl_cluster.rollout import Collector, Episode
 from rl_cluster.training.plan import Plan
 from rl_cluster.variables import expanded
 
+# A round that spans fewer episodes of a simulator's own list may have met only one season of it.
+FEWEST_SPANNED = 365
+
 
 class _OverLimit(Exception):
     pass
@@ -38,6 +41,7 @@ class Evaluator:
         self._batch: EnvBatch | None = None
         self._batch_is_for_training_env = False
         self._seeding: dict[bool, Seeding] = {}  # By whether it is the training environment.
+        self._unfit_strides: set[Hashable] = set()
 
     def play(self, request: Request) -> Generator[None, None, EvalResult]:
         """A generator like `EvaluatorProcess.play`, though it never has to wait."""
@@ -85,22 +89,26 @@ class Evaluator:
             self.opening, self.watch.in_environment = False, True
             return self._batch
 
-        def play(seeding: Seeding) -> EvalResult:
-            batch = batch_of(min(request.episodes, seeding.copies), new=seeding.stride > 0)
+        def play(seeding: Seeding, stride: int = 1) -> EvalResult:
+            batch = batch_of(min(request.episodes, seeding.copies), new=seeding.restarts)
             collector = Collector(batch, network, np.random.default_rng(request.seed))
-            return _Player(plan, request, collector, self.on_step).play(seeding, scenarios)
+            return _Player(plan, request, collector, self.on_step).play(seeding, stride, scenarios)
 
         if plan.task.backend != "plain":
             return play(Seeding(True, plan.most_envs))
         if on_training_env not in self._seeding:
             new_copy = partial(batch_of, 1, new=True)
             self._seeding[on_training_env] = probe_seeding(plan, new_copy, scenarios and scenarios[0])
-        if (seeding := self._seeding[on_training_env]).stride > 1:
-            with contextlib.suppress(LookupError, StopIteration):  # The environment's list of episodes may run out.
-                # Episodes come round again if the list is short, or if the stride divides it.
-                if len((result := play(seeding)).episodes) == result.played:
-                    return result
-            self._seeding[on_training_env] = seeding = seeding._replace(stride=1)
+        seeding = self._seeding[on_training_env]
+        for stride in seeding.strides(request.episodes, request.reported)[:-1]:
+            if (unfit := (on_training_env, stride, request.episodes)) not in self._unfit_strides:
+                try:
+                    # Episodes come round again if the list is short, or if the stride divides it.
+                    if len((result := play(seeding, stride)).episodes) == result.played:
+                        return result
+                except (LookupError, StopIteration):  # The environment's list of episodes has run out.
+                    self.close()
+                self._unfit_strides.add(unfit)
         return play(seeding)
 
     def close(self) -> None:
@@ -145,7 +153,7 @@ class _Player:
             self._resets += 1
             self.collector.batch.begin_episodes([None if place else seed], [None])
 
-    def play(self, seeding: Seeding, scenarios: list[dict[str, Any]] | None) -> EvalResult:
+    def play(self, seeding: Seeding, stride: int, scenarios: list[dict[str, Any]] | None) -> EvalResult:
         request, collector = self.request, self.collector
         episodes: list[Episode] = []
         traces: list[Hashable] = []
@@ -156,7 +164,7 @@ class _Player:
             count = min(left, collector.batch.size)
             # An environment that does not follow seeds may start its scenarios again at each one, so it gets only one.
             seeds: list[Any] = collector.draw_seeds()[:count] if seeding.seeded or scenarios or not episodes else [None]
-            if skipped := seeding.stride and (seeding.stride - 1 if episodes else request.seed % seeding.stride):
+            if skipped := stride - 1 if episodes else request.seed % stride:
                 self._skip(skipped, seeds[0])
                 seeds = [None]
             options = [_scenario(scenarios, len(episodes) + row, request.episodes) for row in range(count)]
@@ -183,6 +191,7 @@ class _Player:
             request.step_limit,
             self.plan.job.continuing,
             self._cost(),
+            in_turn=not (seeding.seeded or scenarios) and stride * len(episodes) < FEWEST_SPANNED,
         )
 
 

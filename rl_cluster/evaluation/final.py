@@ -56,7 +56,8 @@ class FinalEvaluation:
         if rare := rounds and self._rare_return():
             winner, rounds = yield from self._select_despite_outliers(rare)
         caveats = ["there was time for only a short comparison with other policies"] * self._hurried
-        caveats += [f"training met rare returns as large as {rare:.3g}, which its episodes may miss"] if rare else []
+        if rounds and self.job.evaluation.options:
+            caveats.append("its scenarios also chose this policy, so test it on others")
         scores = {policy: result.score for policy, result in self._first_results().items() if policy.candidate is last}
         self.last_policy = max(scores, key=lambda policy: scores[policy], default=policies[0])
         self.last_score = scores.get(self.last_policy)
@@ -68,6 +69,10 @@ class FinalEvaluation:
             self.met_deadline |= isinstance(error, OutOfTime)
             caveats.append("it rests on episodes that helped to choose this policy, as no fresh ones could be played")
             return best_of(winner, self._results(winner, rounds)[-1], caveats)
+        if rare and sum(abs(episode.total) >= rare for episode in result.episodes) < RECURRING:
+            caveats.append(f"training met rare returns as large as {rare:.3g}, which its episodes may miss")
+        if self.scorer.warms_up:
+            caveats.append("the simulator gives outliers while it warms up, and evaluation plays new copies of it")
         if winner.candidate is last:
             self.last_policy, self.last_score = winner, result.score
         if result.played < (wanted := episode_count(self.job)):

@@ -14,6 +14,7 @@ from rl_cluster.rollout import Episode
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.progress import info_means
 
+DWARFING_RATIO = 1000
 EPISODIC_STEP_LIMIT, CONTINUING_STEP_LIMIT = 30_000, 1000
 
 
@@ -41,6 +42,7 @@ class Request:
     seed: int  # The same seed gives the same starts, whatever the policy.
     step_limit: int
     on_training_env: bool = False
+    reported: bool = True  # False if its score only compares policies that play the same episodes.
     env_calls: Sequence[str] = ()  # The callbacks' calls that the environments must have had.
     limit: Cost = Cost()  # noqa: RUF009  Past this, the episodes that are under way are given up.
     soft_seconds: float = math.inf  # Past this, no more episodes begin.
@@ -64,6 +66,24 @@ class EvalResult:
     step_limit: int
     continuing: bool
     cost: Cost
+    in_turn: bool = False  # Whether the episodes came one after another, in an order of the simulator's own.
+
+    @property
+    def caveats(self) -> list[str]:
+        """Why the score may be further from the truth than its interval says."""
+        totals = np.array([episode.total for episode in self.episodes])
+        centred, usual = totals - totals.mean(), np.median(np.abs(totals))
+        # The correlation of neighbours, in a list that has not come round and so may be much longer.
+        alike = centred[1:] @ centred[:-1] > max(0.5, 3 / len(totals) ** 0.5) * (centred @ centred)
+        caveats = {
+            "its episodes were neighbours in the simulator's own order, and alike; use evaluation.options": (
+                self.in_turn and len(totals) == self.played and alike
+            ),
+            f"one of its episodes returned {max(totals, key=abs):.3g}, which dwarfs the others": (
+                0 < DWARFING_RATIO * usual < np.abs(totals).max()
+            ),
+        }
+        return [caveat for caveat, holds in caveats.items() if holds]
 
     @cached_property
     def mean_return(self) -> float:

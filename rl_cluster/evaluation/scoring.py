@@ -35,6 +35,7 @@ class Scorer:
         self.outliers: list[float] = []  # The sizes of the rare returns that training has met.
         self._longest_in_training = max((episode[1] for episode in recent), default=0)
         self._highest_evaluated = -math.inf
+        self.warms_up = False  # Whether training has found that a new simulator starts with outliers.
         # The callbacks' calls on the training environments, and those of them that the present rounds are played under.
         self.training_calls = self.tested_calls = Steering.of(start).calls_in_training
         self.follow_training()
@@ -73,7 +74,9 @@ class Scorer:
         seed = int(self.plan.rng(EVALUATION_STREAM, *round_).integers(2**31))
         env_calls = self.training_calls if changes.get("on_training_env") else self.tested_calls
         request = Request(policy.candidate.snapshot, policy.greedy, episodes, seed, self.selection_step_limit)
-        return self.evaluator.play(replace(request, env_calls=list(env_calls), **changes))
+        return self.evaluator.play(
+            replace(request, env_calls=list(env_calls), reported=round_[0] in (REPORT, CONFIRMATION), **changes)
+        )
 
     def key(self, policy: CandidatePolicy, round_: Round, episodes: int) -> Hashable:
         """The key in `Candidate.results`. A result from before a callback changed the environment no longer matches."""

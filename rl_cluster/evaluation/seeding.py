@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import operator
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -17,17 +18,25 @@ from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
 
 # Parallel copies save only a little on each step, so they are not worth a start that takes longer than this.
 QUICK_START_SECONDS = 0.03
-QUICK_RESET_SECONDS = 5e-4
 PROBE_STEPS, SLOW_PROBE_STEPS, SHORT_PROBE_STEP_SECONDS = 50, 3, 0.005
-# Neighbours in a list of recorded days are alike, so a round takes days this far apart. It is a prime, so a round
-# as long as the list still has each day once.
-STRIDE = 41
+# Neighbours in a list of recorded days are alike, so a round takes days this far apart: by the first stride that
+# brings no day twice. They are primes, so a round as long as the list still has each day once.
+STRIDES = (41, 37, 7, 1)
+# The resets that skip days may take so long for each episode, or so long for a whole round whose score is reported.
+SKIP_SECONDS, REPORTED_SKIP_SECONDS = 0.02, 4.0
 
 
 class Seeding(NamedTuple):
     seeded: bool  # A seed gives the same episode again, and another seed a different one.
     copies: int  # How many may play side by side.
-    stride: int = 0  # If each new copy goes through the same list of episodes: how far apart to take them.
+    restarts: bool = False  # Whether a new copy is quick to make, and goes through the same list of episodes again.
+    reset_seconds: float = math.inf  # If episodes may come from a list.
+
+    def strides(self, episodes: int, reported: bool) -> list[int]:
+        seconds = (
+            max(SKIP_SECONDS, REPORTED_SKIP_SECONDS / max(episodes, 20)) if reported else SKIP_SECONDS * self.restarts
+        )
+        return [stride for stride in STRIDES if stride == 1 or stride * self.reset_seconds < seconds]
 
 
 def probe_seeding(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -> Seeding:
@@ -41,8 +50,11 @@ def probe_seeding(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -
 
     replays = repeats(1)
     seeded = replays and not all(map(repeats, (2, 3, 4)))
+    in_turn = Seeding(seeded, 1)
+    if not replays and scenario is None:
+        in_turn = Seeding(False, 1, False, min(task.reset_seconds, _reset_seconds(batch)))
     if task.start_seconds > SLOW_START_SECONDS:
-        return Seeding(seeded, 1)
+        return in_turn
     # A new copy starts its list of episodes again, and shows how long a start takes once the imports are done.
     for _ in range(2):
         began = perf_counter()
@@ -50,12 +62,10 @@ def probe_seeding(plan: Plan, new_copy: Callable[[], EnvBatch], scenario: Any) -
         if (seconds := perf_counter() - began) < QUICK_START_SECONDS or seconds > 3 * QUICK_START_SECONDS:
             break
     if seconds >= QUICK_START_SECONDS or (replays and not seeded):
-        return Seeding(seeded, 1)
+        return in_turn
     if seeded:
         return Seeding(True, plan.most_envs)
-    if scenario is not None or not repeats(1):  # Its copies differ by themselves.
-        return Seeding(False, 1)
-    return Seeding(False, 1, STRIDE if min(_reset_seconds(batch) for _ in range(3)) < QUICK_RESET_SECONDS else 0)
+    return in_turn._replace(restarts=scenario is None and repeats(1))
 
 
 def _reset_seconds(batch: EnvBatch) -> float:

@@ -17,6 +17,7 @@ from rl_cluster.job import Job, suggestion
 from rl_cluster.job_file import plain
 from rl_cluster.job_loading import make_job
 from rl_cluster.policy.policy import Policy
+from rl_cluster.secrecy import excerpt
 from rl_cluster.training.messages import Snapshot, Steering
 from rl_cluster.training.plan import Plan
 from rl_cluster.variables import expanded
@@ -59,7 +60,7 @@ class LiveRun:
             if key not in live:
                 raise JobError(f"run.set: {key} cannot change while this run trains; {suggestion(key, live)}")
             if type(plain(value)) not in (int, float):
-                raise JobError(f"run.set: {key} should be a number; got {value!r:.80}")
+                raise JobError(f"run.set: {key} should be a number; got {excerpt(value)}")
         try:
             method = make_job(job.settings() | plain(settings)).method
         except JobError as error:

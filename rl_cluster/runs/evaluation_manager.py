@@ -19,9 +19,11 @@ from rl_cluster.job_file import plain
 from rl_cluster.runs.checkpoints import load_checkpoint, remove_checkpoint, save_checkpoint, serials
 from rl_cluster.training.messages import Snapshot, Status, UnconfirmedTarget
 from rl_cluster.training.plan import Plan
+from rl_cluster.training.screening import WARM_UP
 
 # A run that only a target can end fails once its confirmation has failed so many times in a row.
 CONFIRMATION_FAILURE_LIMIT = 3
+MOST_KEPT_RIVALS = 3
 # Evaluation may pass stop.seconds by this share of it, and so long more.
 OVERTIME_SHARE, OVERTIME_SECONDS = 0.1, 10.0
 LAST_ROUND_SECONDS = 1.0  # When training ends, a periodic round that is under way is abandoned after so long.
@@ -47,6 +49,8 @@ class EvaluationManager:
         pending = list(self._saved_candidates)
         if start.record.get("steps") and self.job.evaluates and self._final_for != self._fingerprint(start):
             pending = distinct([*pending, Candidate(start)])
+        if self.job.evaluates and self._final_for != self._fingerprint(start):
+            pending = distinct([*pending, *map(Candidate, self._kept_rivals(start.record.get("steps", 0)))])
         # A short periodic evaluation may underrate these, so they enter the final one whatever it says.
         self._inherited = [*pending, *([self._saved_best.policy.candidate] if self._saved_best else [])]
         met = start.record.get("confirmed") or {}
@@ -75,6 +79,17 @@ class EvaluationManager:
         except JobError:  # There is no such checkpoint, or it is damaged.
             return None
 
+    def _kept_rivals(self, steps: int) -> list[Snapshot]:
+        """Kept checkpoints that are newer than the latest, as after a kill, or were best under these conditions."""
+        kept = serials(self.path, "kept")
+        rivals = [serial for serial in kept if serial > steps][-MOST_KEPT_RIVALS:]
+        if self._saved_best and not self._saved_best.current:
+            rivals += [serial for serial in kept if self._was_best_here(serial)]
+        return [snapshot for serial in rivals if (snapshot := self._load("kept", serial))]
+
+    def _was_best_here(self, serial: int) -> bool:
+        return bool((kept := self._load("kept", serial)) and kept.record.get("conditions") == self._conditions)
+
     def _stored_best(self) -> Best | None:
         """A stored best stays until another policy beats it on the same episodes, however it was chosen."""
         if not (snapshot := self._load("best")):
@@ -85,7 +100,7 @@ class EvaluationManager:
             "steps": record["steps"],
             "by": record["best_by"],
         }
-        self._final_for = record["final_for"] if current else None
+        self._final_for, self._inherited_conditions = record["final_for"] if current else None, record.get("conditions")
         best = Best(CandidatePolicy(Candidate(snapshot), record.get("actions") != "sampled"), description)
         return best if current else best.outdated()
 
@@ -102,6 +117,7 @@ class EvaluationManager:
         return self._confirming is not None
 
     def receive(self, status: Status) -> None:
+        self.scorer.warms_up |= any(incident["message"].startswith(WARM_UP) for incident in status.incidents)
         for steps, snapshot in status.frozen.kept.items():
             self._keep(steps, snapshot)
         self.periodic.receive(status.frozen.candidates, status.seconds)
@@ -208,9 +224,9 @@ class EvaluationManager:
         frozen = Snapshot(snapshot.weights, snapshot.statistics, {}, record)
         return save_checkpoint(self.path, kind, self.plan.architecture, frozen, serial)
 
-    def _keep(self, steps: int, snapshot: Snapshot) -> None:
+    def _keep(self, steps: int, snapshot: Snapshot, **record: Any) -> None:
         if steps not in serials(self.path, "kept"):  # A run that went back to a checkpoint passes here again.
-            self._write("kept", snapshot, {}, steps)
+            self._write("kept", snapshot, record, steps)
 
     def save_best(self) -> None:
         if (best := self.periodic.best) and best is not self._saved_best:
@@ -222,7 +238,9 @@ class EvaluationManager:
                 # The old best is kept: it is still best under its own conditions, and a simulator can change unseen.
                 displaced = not old.policy.candidate.same_weights(best.policy.candidate)
                 if not old.current or (displaced and old.description["score"] > best.description["score"]):
-                    self._keep(old.policy.candidate.steps, old.policy.candidate.snapshot)
+                    self._keep(
+                        old.policy.candidate.steps, old.policy.candidate.snapshot, conditions=self._inherited_conditions
+                    )
                     self._inherited_best = None
             self._write("best", best.policy.candidate.snapshot, record)
             self._saved_best = best

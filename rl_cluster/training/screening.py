@@ -27,6 +27,7 @@ OBSERVATIONS = Tolerance(deviations=500, sightings=1000, least_reach=10)
 REWARDS = Tolerance(deviations=3000, sightings=12, about_zero=True)
 # A worker reports outliers of one kind in one quantity so many times at most.
 MOST_REPORTS = 3
+WARM_UP = "outliers at the start"
 
 
 class Screen:
@@ -119,7 +120,7 @@ class Screen:
             self._replaced.add(name)
             what = self._column(int(columns.argmax())) if name == VECTOR else name
             message = (
-                f"outliers at the start: {what} was far outside the range that it has kept since. "
+                f"{WARM_UP}: {what} was far outside the range that it has kept since. "
                 "Its normalising statistics start afresh without them"
             )
             self.stats.incidents.append({"kind": "outlier", "message": message})

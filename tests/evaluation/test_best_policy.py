@@ -203,3 +203,26 @@ def test_after_a_signal_the_next_command_does_the_final_evaluation(tmp_path):
     assert (summary["status"], summary["final_evaluation"], summary["best"]["score"]) == ("interrupted", "done", 5)
     assert not serials(run.path, "contender")
     assert json.loads(command("evaluate", "run", "--json", "--latest", "--greedy", cwd=tmp_path).stdout)["score"] == 0
+
+
+LEVELS = {"env": "tests.runs.steered:Levels", "stop": {"steps": 6000}}
+
+
+def test_an_earlier_best_competes_again_when_its_test_environment_returns(train):
+    run = train(**LEVELS, entropy_weight=0.3, evaluation={"env_kwargs": {"level": 0}})
+    other = {"env_kwargs.level": 1, "evaluation.env_kwargs.level": 1, "stop.steps": 20_000}
+    assert rl_cluster.load_policy(rl_cluster.resume(run, progress=False, **other)).act(0) == 1
+    rl_cluster.resume(run, progress=False, **{"evaluation.env_kwargs.level": 0})
+    assert run.summary["best"]["score"] == 1 and run.summary["best"]["steps"] < 7000
+
+
+def test_after_a_kill_a_kept_checkpoint_that_is_newer_than_the_latest_competes(train, tmp_path):
+    def copy_as_a_kill_would_leave_it(metrics, run):
+        if metrics["steps"] > 5000:
+            shutil.copytree(run.path, tmp_path / "killed", dirs_exist_ok=True)
+            run.stop()
+
+    job = LEVELS | {"env_kwargs": {"level": 1}, "stop": {"steps": 10_000}, "keep_every_steps": 4000}
+    train(**job, evaluation={"every_steps": 10**6}, callbacks=[copy_as_a_kill_would_leave_it])
+    result = rl_cluster.evaluate(tmp_path / "killed")
+    assert (result["steps"], result["mean_return"]) == (4096, 1)

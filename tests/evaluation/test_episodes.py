@@ -1,5 +1,7 @@
 """Which episodes are played, on what, and how many of them count."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,14 +38,47 @@ def test_a_simulator_that_ignores_its_seed_plays_each_of_its_scenarios(train):
         assert result["interval"] == pytest.approx([6.73, 12.27], abs=0.01)
 
 
-@pytest.mark.parametrize("pages", [365, 82])
+@pytest.mark.parametrize("pages", [365, 82, 41])
 def test_a_round_is_spread_over_a_long_list_of_scenarios_and_is_the_same_for_every_policy(train, pages):
     run = train(**LEDGER, env_kwargs={"pages": pages})
     whole = rl_cluster.evaluate(run, pages)
     assert (whole["score"], whole["episodes"]) == ((pages - 1) / 2, pages)
     assert rl_cluster.evaluate(run)["episodes"] == 20 and run.summary["best"]["actions"] == "greedy"
     low, high = run.summary["best"]["interval"]
-    assert low < whole["score"] < high or pages == 82  # The stride divides that list, which is then taken in order.
+    assert low < whole["score"] < high
+
+
+@pytest.mark.parametrize("slow_part", ["reset", "start"])
+def test_a_list_that_is_slower_to_load_is_still_spread_over_for_the_reported_score(train, slow_part):
+    class Loaded(Ledger):
+        def __init__(self):
+            super().__init__(pages=365)
+            time.sleep(0.1 * (slow_part == "start"))
+
+        def reset(self, **arguments):
+            time.sleep(0.001 * (slow_part == "reset"))
+            return super().reset(**arguments)
+
+    best = train(**LEDGER | {"env": Loaded}, envs_per_worker=1).summary["best"]
+    low, high = best["interval"]
+    assert low < 182 < high and high - low > 50 and not best["caveat"]
+
+
+def test_neighbours_in_a_list_that_is_too_slow_to_skip_through_get_a_caveat(train):
+    class Heavy(Ledger):
+        def reset(self, **arguments):
+            time.sleep(0.03)
+            return super().reset(**arguments)
+
+    job = {"env": Heavy, "env_kwargs": {"pages": 365}, "envs_per_worker": 1, "stop": {"steps": 1}}
+    run = train(**job, evaluation={"seconds": 0})
+    with pytest.warns(UserWarning, match="neighbours in the simulator's own order"):
+        rl_cluster.evaluate(run, env=Heavy, latest=True)
+
+
+def test_a_score_on_the_scenarios_that_chose_the_policy_says_so(train):
+    best = train(**LEDGER, evaluation={"options": [{"page": 1}, {"page": 2}]}).summary["best"]
+    assert "its scenarios also chose this policy" in best["caveat"]
 
 
 def test_a_list_with_an_end_is_played_from_its_start(train):

@@ -20,7 +20,7 @@ from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import load_checkpoint, serials
 from rl_cluster.runs.preparation import prepare_resume
 from tests.commands import rl_cluster as command
-from tests.evaluation.simulators import Turncoat
+from tests.evaluation.simulators import Ledger, Turncoat
 from tests.secretive import SECRET, holding, write_secretive
 from tests.sweeps.scored import open_sweep, reopen_sweep
 
@@ -224,3 +224,18 @@ def test_copies_are_no_easier_to_reach_than_the_jobs_folder(train, folder, copy)
         assert mode(root / "store/inside") == folder
         assert mode(train(job, out=root / "outside").path / "job.yaml") == copy
         assert load_job(root / "outside/job.yaml").readers is None  # Or private files would now be sent.
+
+
+def test_a_secret_is_hidden_before_a_long_value_is_cut_short(train, monkeypatch):
+    class Talkative(Ledger):
+        def __init__(self, url):
+            super().__init__()
+            self.url = url
+
+        def step(self, action):
+            return *super().step(action)[:4], f"a long and wordy reply from the simulator at {self.url}"
+
+    monkeypatch.setenv("SIM_KEY", "sk-live-" + "0123456789" * 5)
+    with pytest.raises(JobError, match="must be a dict") as raised:
+        train(env=Talkative, env_kwargs={"url": "${SIM_KEY}"})
+    assert "sk-live" not in str(raised.value)
