@@ -102,11 +102,9 @@ class BareCollector:
         observations, actions = np.empty((count, *seen.shape), np.float32), np.empty((count, size, 1), np.float32)
         rewards, (terminated, truncated) = np.empty((count, size)), np.zeros((2, count, size), bool)
         cuts = {}
-        outputs = []
         for time in range(count):
             observations[time] = seen
-            actions[time] = choose(policy := self.network.forward({VECTOR: seen}, critic=False).policy)
-            outputs.append(policy.outputs)
+            actions[time] = choose(self.network.forward({VECTOR: seen}, critic=False).policy)
             ended = []
             for row, (env, action) in enumerate(zip(self.envs, actions[time, :, 0].astype(int).tolist(), strict=True)):
                 observation, rewards[time, row], over, cut, _ = env.step(action)
@@ -123,10 +121,8 @@ class BareCollector:
                 self.episodes.append(Episode(float(self.totals[row]), int(self.lengths[row]), {}))
                 self.totals[row] = self.lengths[row] = 0
         cuts |= {(count - 1, row): seen[row] for row in range(size) if not truncated[-1, row]}
-        log_probs = self.network.distribution(np.concatenate(outputs), None).log_prob(np.concatenate(actions))
         return Rollout(
-            *({VECTOR: observations}, actions, log_probs.reshape(count, size)),
-            *(rewards, terminated, truncated, np.ones_like(terminated)),
+            *({VECTOR: observations}, actions, None, rewards, terminated, truncated, np.ones_like(terminated)),
             *(np.zeros((size, 0)), np.array(list(cuts)).T, {VECTOR: np.array(list(cuts.values()))}, np.zeros(0)),
         )
 

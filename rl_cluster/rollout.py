@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, partial, reduce
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_cluster.envs.env_batch import EnvBatch, Step
-from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.envs.observations import Features
 from rl_cluster.errors import JobError, NonFinite
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.dense import Memory
@@ -34,7 +34,7 @@ class Rollout:
 
     features: Features
     actions: np.ndarray
-    log_probs: np.ndarray  # Of the actions, under the policy that took them.
+    acted: np.ndarray | Callable[[], np.ndarray]  # `log_probs`, or how to compute them if they are wanted.
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -46,6 +46,14 @@ class Rollout:
     cut_state: np.ndarray
     version: int = 0  # Of the weights that acted; the oldest, if several did.
     moments: Statistics = field(default_factory=dict)  # Of its own observations, rewards and returns.
+
+    @cached_property
+    def log_probs(self) -> np.ndarray:
+        """Of the actions, under the policy that took them."""
+        return self.acted() if callable(self.acted) else self.acted
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"acted": self.log_probs}
 
     @property
     def memory(self) -> Memory | None:
@@ -78,17 +86,26 @@ class Rollout:
             ),
             state=np.concatenate([part.state for part in parts]),
             cut_state=np.concatenate([part.cut_state for part in parts]),
+            acted=beside([part.log_probs for part in parts]),
             version=min(part.version for part in parts),
             moments=reduce(merged, (part.moments for part in parts)),
             **{name: beside([getattr(part, name) for part in parts], name == "terminated") for name in _PER_STEP},
         )
 
 
-_PER_STEP = ("actions", "log_probs", "rewards", "terminated", "truncated", "real")
+_PER_STEP = ("actions", "rewards", "terminated", "truncated", "real")
 
 
 def _stacked(rows: list[Features]) -> Features:
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]} if len(rows) > 1 else rows[0]
+
+
+def _log_probs(policies: list[Distribution], actions: np.ndarray, exploration: Exploration | None) -> np.ndarray:
+    """For all steps at once, which costs a small part of what it would at each step."""
+    policy, rows = Distribution.joined(policies), np.concatenate(actions)
+    with np.errstate(all="ignore"):  # What is not finite is refused further on, by name.
+        log_probs = policy.explored_log_prob(rows, exploration) if exploration else policy.log_prob(rows)
+    return log_probs.reshape(actions.shape[:2])
 
 
 class _Recorder:
@@ -98,6 +115,7 @@ class _Recorder:
         self.capacity, self.state = capacity, state
         self.seen: Features = {}
         self.steps: list[tuple[np.ndarray, ...]] = []
+        self.policies: list[Distribution] = []
         self.cuts: list[tuple[np.ndarray, Features, np.ndarray]] = []
 
     def add(self, features: Features, policy: Distribution, actions: np.ndarray, step: Step, state: np.ndarray) -> None:
@@ -106,7 +124,8 @@ class _Recorder:
             self._make_room(features, actions)
         for name, value in features.items():
             self.seen[name][time] = value
-        self.steps.append((policy.outputs, actions, step.rewards, step.terminated, step.truncated, step.real))
+        self.policies.append(policy)
+        self.steps.append((actions, step.rewards, step.terminated, step.truncated, step.real))
         if step.last_features:
             self._cut(step.truncated, step.last_features, state)
 
@@ -128,23 +147,16 @@ class _Recorder:
         places[0], places[1] = len(self.steps) - 1, rows
         self.cuts.append((places, features, state[rows]))
 
-    def finish(
-        self, features: Features, state: np.ndarray, network: Network, exploration: Exploration | None
-    ) -> Rollout:
-        outputs, actions, rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
-        seen = {name: value[: len(real)] for name, value in self.seen.items()}
-        # For all steps at once, which costs a small part of what it would at each step.
-        policy = network.distribution(np.concatenate(outputs), np.concatenate(seen[MASK]) if MASK in seen else None)
-        rows = np.concatenate(actions)
-        log_probs = policy.explored_log_prob(rows, exploration) if exploration else policy.log_prob(rows)
+    def finish(self, features: Features, state: np.ndarray, exploration: Exploration | None) -> Rollout:
+        actions, rewards, terminated, truncated, real = map(np.array, zip(*self.steps, strict=True))
         terminated |= ~real
         going = ~truncated[-1]
         self._cut(going, {name: value.compress(going, 0) for name, value in features.items()}, state)
         places, cut_features, cut_states = zip(*self.cuts, strict=True)
         return Rollout(
-            seen,
+            {name: value[: len(real)] for name, value in self.seen.items()},
             actions,
-            log_probs.reshape(real.shape),
+            partial(_log_probs, self.policies, actions, exploration),
             rewards,
             terminated,
             truncated,
@@ -212,8 +224,7 @@ class Collector:
                 f"an episode has not ended in {limit:,} steps, and this job learns from whole episodes. "
                 "Give the environment a time limit, or use a method with rollouts of fixed length"
             )
-        with np.errstate(all="ignore"):  # What is not finite is refused further on, by name.
-            return recorder.finish(self._features, self._state, self.network, exploration)
+        return recorder.finish(self._features, self._state, exploration)
 
     def _run(
         self, choose: Chooser, limit: int, active: np.ndarray, whole: bool, recorder: _Recorder | None = None

@@ -129,6 +129,7 @@ class Learner(Generic[M]):
     """The learner half of a method. It owns its optimiser and device, and keeps all that a resume needs in `state`.
 
     Its calls never overlap. With `own_clock`, `step` runs in a thread of its own while the server goes on answering.
+    Without it, there is one step for each `receive`, before the reply.
     """
 
     own_clock: ClassVar[bool] = True

@@ -28,8 +28,8 @@ class Batch(NamedTuple):
         features = {name: value.reshape(rows, *value.shape[2:]) for name, value in rollout.features.items()}
         sample_weights = (rollout.real.ravel() / max(count, 1)).astype(np.float32)
         unknown = np.zeros(rows, np.float32)
-        actions, log_probs = rollout.actions.reshape(rows, -1), rollout.log_probs.ravel()
-        return Batch(features, rollout.memory, actions, sample_weights, log_probs, unknown, unknown)
+        actions = rollout.actions.reshape(rows, -1)
+        return Batch(features, rollout.memory, actions, sample_weights, unknown, unknown, unknown)
 
     def epochs(self, count: int, size: int, rng: np.random.Generator) -> Iterator["Batch"]:
         for _ in range(count):

@@ -148,7 +148,9 @@ class PolicyUpdate:
             if pooled.size >= 2:
                 spread = max(float(np.sqrt(pooled.variance)), _least_spread(rewards, statistics))
                 advantages = (advantages - float(pooled.mean)) / (spread or 1)
-        return batch._replace(advantages=advantages.ravel(), targets=targets.ravel()), outputs
+        # With `track` the network has the weights that acted, and its own log-probabilities make each ratio exactly 1.
+        log_probs = outputs.policy.log_prob(batch.actions) if track else rollout.log_probs.ravel()
+        return batch._replace(log_probs=log_probs, advantages=advantages.ravel(), targets=targets.ravel()), outputs
 
     def policy_loss(self, batch: Batch, outputs: Outputs) -> tuple[float, np.ndarray]:
         """The policy's loss, with its entropy bonus, and its gradients by the distribution's parameters."""

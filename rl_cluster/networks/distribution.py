@@ -25,11 +25,20 @@ class Exploration(NamedTuple):
 class Distribution:
     def __init__(self, codec: ActionCodec, outputs: np.ndarray, log_std: np.ndarray, mask: np.ndarray | None) -> None:
         self.groups, self.numbers = codec.groups, codec.numbers
-        self.outputs, split = outputs, codec.groups * codec.options
+        split = codec.groups * codec.options
         self.logits = outputs[:, :split].reshape(len(outputs), codec.groups, codec.options)
         if mask is not None or codec.padded:
             self.logits = np.where(codec.exists if mask is None else mask, self.logits, ILLEGAL)
         self.means, self.log_std = outputs[:, split : codec.outputs], log_std
+
+    @staticmethod
+    def joined(parts: list["Distribution"]) -> "Distribution":
+        """The rows of all of them. They must come from the same weights."""
+        whole = object.__new__(Distribution)
+        whole.groups, whole.numbers, whole.log_std = parts[0].groups, parts[0].numbers, parts[0].log_std
+        whole.logits = np.concatenate([part.logits for part in parts])
+        whole.means = np.concatenate([part.means for part in parts])
+        return whole
 
     @cached_property
     def log_probabilities(self) -> np.ndarray:

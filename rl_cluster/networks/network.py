@@ -113,11 +113,8 @@ class Network:
         policy: Any = outputs[0]
         value: Any = outputs[0] if self.architecture.shared else outputs[1]
         if actor:
-            policy = self.distribution(policy, features.get(MASK))
+            policy = Distribution(self.actions, policy, self.weights[self.log_stds].copy(), features.get(MASK))
         return Outputs(policy, None if value is None else value[:, -1], np.hstack(states) if memory else None)
-
-    def distribution(self, outputs: np.ndarray, mask: np.ndarray | None) -> Distribution:
-        return Distribution(self.actions, outputs, self.weights[self.log_stds].copy(), mask)
 
     def backward(self, policy_gradients: np.ndarray | None, value_gradients: np.ndarray | None = None) -> np.ndarray:
         """The gradient, from the loss's derivatives by the distribution's parameters and by the values."""

@@ -15,7 +15,7 @@ MOST_IMAGE_ENVS = 16
 SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
 # A simulator whose step takes less is cheap. Timings vary, so only that class counts, with a typical cost for it.
 CHEAP_STEP_SECONDS = 1e-3
-TYPICAL_SECONDS = {"acting": 5e-5, "plain step": 1.5e-5, "vector step": 1e-6, "worthwhile push": 4.5e-3}
+TYPICAL_SECONDS = {"acting": 5e-5, "plain step": 1.5e-5, "vector step": 1e-6, "worthwhile push": 9e-3}
 CLOSE_SECONDS = 10.0  # For a process to close its environments.
 
 

@@ -204,6 +204,8 @@ class ParameterServer:
         """Hands the learner the pushes for an update, and has it step for as long as it has work to do."""
         enough = 1 if ending or self._round_is_closed else self._regime().pushes_per_update
         while not (self._is_stepping or self.failure or (self.stop_reason and not ending)):
+            if not self.learner.own_clock and len(self._gathered) < enough:
+                return
             context = self._context()
             if not self._hand_over(enough, context):
                 return

@@ -45,11 +45,11 @@ def test_few_workers_push_all_their_clipped_steps_at_once_and_many_push_each(wor
 @pytest.mark.parametrize(
     ("workers", "step_seconds", "settings", "steps"),
     [
-        (8, 1e-5, {}, 48),
-        (8, 5e-4, {}, 48),
+        (8, 1e-5, {}, 64),
+        (8, 5e-4, {}, 64),
         (8, 0.002, {}, 16),
         (8, 1e-5, {"rollout_steps": 16}, 16),
-        (2, 1e-5, {}, 16),
+        (2, 1e-5, {}, 32),
         (2, 1e-5, {"backend": "native"}, 64),
         (1, 1e-5, {"backend": "native"}, 16),
     ],
