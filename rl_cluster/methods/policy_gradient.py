@@ -129,16 +129,15 @@ class PolicyUpdate:
     def estimate(
         self, rollout: Rollout, known: Statistics, peers: int = 1, track: bool = True
     ) -> tuple[Batch, Outputs]:
-        """The batch to learn from, and the network's outputs for it, which without `track` are only the values.
-
-        `peers` is how many rollouts like this one make an update.
-        """
+        """The batch to learn from, and the network's outputs for it. `peers` rollouts like this one make an update."""
         method, statistics = self.method, statistics_for(rollout, known)
         self.network.normaliser.load(statistics)
         self.metrics, self.moments = {}, {}
         batch = Batch.of(rollout, method.whole_episodes)
         rewards = scaled_rewards(rollout, statistics, method.continuing)
-        outputs = self.network.forward(batch.features, batch.memory, actor=track, track=track)
+        # If the first step starts from the weights that acted, a new forward pass makes each ratio exactly 1.
+        on_policy = track or not method.asynchronous
+        outputs = self.network.forward(batch.features, batch.memory, actor=on_policy, track=track)
         advantages, targets = method.advantages(self, rollout, rewards, outputs)
         if method.normalize_advantages:
             own = Moments.of(advantages[rollout.real])
@@ -148,8 +147,7 @@ class PolicyUpdate:
             if pooled.size >= 2:
                 spread = max(float(np.sqrt(pooled.variance)), _least_spread(rewards, statistics))
                 advantages = (advantages - float(pooled.mean)) / (spread or 1)
-        # With `track` the network has the weights that acted, and its own log-probabilities make each ratio exactly 1.
-        log_probs = outputs.policy.log_prob(batch.actions) if track else rollout.log_probs.ravel()
+        log_probs = outputs.policy.log_prob(batch.actions) if on_policy else rollout.log_probs.ravel()
         return batch._replace(log_probs=log_probs, advantages=advantages.ravel(), targets=targets.ravel()), outputs
 
     def policy_loss(self, batch: Batch, outputs: Outputs) -> tuple[float, np.ndarray]:
