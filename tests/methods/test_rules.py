@@ -28,6 +28,7 @@ def test_one_full_batch_epoch_of_ppo_is_an_a2c_step(algorithm, does):
     # SGD, since Adam's first step would hide a wrong scale.
     common = A2C | {"env_kwargs": {"does": does}, "optimizer": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}
     del common["momentum"]
+    common["normalize_observations"] = False  # The first rollout is acted on raw observations, so no ratio would be 1.
     ppo = moved(1, algorithm=algorithm, epochs=1, minibatch_size=24, **common)
     assert np.abs(ppo).max() > 1e-3
     np.testing.assert_allclose(ppo, moved(1, algorithm="a2c", **common), atol=1e-6)

@@ -149,6 +149,7 @@ def dial(train, steps=2000, envs=4, **settings):
 def test_glitches_from_the_first_rollout_on_are_survived_and_reported_once(train, algorithm, part, value, named):
     steps = {"q-learning": 25_000, "ppo": 12_000}.get(algorithm, 5000) if part == "reward" else 3000
     settings = {"exploration_steps": 1000} if algorithm == "q-learning" else {}
+    settings |= {"rollout_steps": 16} if algorithm in ("a3c", "q-learning") else {}
     run = dial(train, steps, part=part, value=value, at=(1, 30, 90), algorithm=algorithm, interleave=2, **settings)
     statistics = saved(run).statistics
     np.testing.assert_allclose(statistics[VECTOR].variance, [1, 1, 0], atol=0.1)
@@ -202,7 +203,7 @@ def test_a_rare_flag_or_prize_is_no_outlier(train, part, value):
 @pytest.mark.parametrize("part", ["dial", "flag", "reward"])
 def test_a_lasting_change_of_scale_is_believed(train, part):
     kwargs = {"part": part, "factor": 1e7, "later": 20}
-    run = train(env=Levels, env_kwargs=kwargs, envs_per_worker=4, interleave=2, stop={"steps": 6000})
+    run = train(env=Levels, env_kwargs=kwargs, envs_per_worker=4, interleave=2, rollout_steps=16, stop={"steps": 6000})
     statistics = saved(run).statistics
     assert (return_scale(statistics) if part == "reward" else statistics[VECTOR].variance.max() ** 0.5) > 5e6
     assert "count in full" in reports(run)[-1] and len(reports(run)) <= 5
@@ -250,7 +251,7 @@ def test_learning_goes_on_when_a_prize_has_not_come_again(train, algorithm):
 @pytest.mark.parametrize(
     ("algorithm", "kwargs"),
     [
-        ("a3c", {"part": "dial", "steps": 8}),
+        ("a3c", {"part": "dial", "steps": 32}),
         ("a3c", {"part": "dial", "steps": 100, "mean": 1e30, "spread": 0}),
         ("ppo", {"part": "dial", "steps": 150}),
         ("actor-critic", {"part": "dial", "steps": 1}),
