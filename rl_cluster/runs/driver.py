@@ -79,7 +79,7 @@ class Driver:
     def _begin_generation(self) -> None:
         """A generation is saved before it trains, so that no later start can take the same random streams."""
         self._save(dataclasses.replace(self._snapshot, record=self._next_generation()))
-        self._metrics = MetricsLog(self.path, self._snapshot.record["steps"])
+        self._metrics, self._last_report = MetricsLog(self.path, self._snapshot.record["steps"]), []
         self._write_summary("running", self._snapshot.record)
         self.team.start(self._snapshot)
 
@@ -175,7 +175,8 @@ class Driver:
                 self._let_callbacks_steer(status)
         finally:
             reports = self._last_report + status.reports
-            self._last_report = reports[-1:] if status.stop_reason else []
+            # A target that is being confirmed may end the run before another line comes.
+            self._last_report = reports[-1:] if status.stop_reason or self.evaluations.is_confirming else []
             self._metrics.append(reports[: len(reports) - len(self._last_report)])
 
     def _let_callbacks_steer(self, status: Status) -> None:
