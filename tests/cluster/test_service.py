@@ -76,6 +76,7 @@ def test_a_submitted_job_is_evaluated_with_its_own_arguments_and_scenarios(head,
     assert (summary["return_mean"], summary["best"]["score"], summary["best"]["episodes"]) == (3, 1031, 3)
 
 
+@pytest.mark.slow
 def test_a_running_job_is_fetched_then_stopped_then_continued(head, job, tmp_path):
     name, out = head("submit", job, "stop.steps=1e9"), tmp_path / "fetched"
     seen = head.until(name, training)

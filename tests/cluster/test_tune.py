@@ -139,6 +139,7 @@ class TestOnOneRay:
                 rl_cluster.tune(**project, tune={"space": space})
             assert not project["out"].exists()
 
+    @pytest.mark.slow
     def test_after_an_exploit_a_trial_trains_on_from_its_donor_with_the_reported_values(self, tmp_path, train):
         settings = SMALL | {"algorithm": "a2c", "workers": 1, "gamma": 0.99, "stop": {"steps": 2000}}
         space = {"gamma": {"uniform": [0.99, 1]}, "learning_rate": {"loguniform": [1e-4, 1e-2]}}

@@ -151,6 +151,7 @@ def test_a_run_of_a_python_object_asks_for_it_again(train):
     assert rl_cluster.evaluate(run, 2, env=Clock)["mean_return"] == 1 + 2 + 3
 
 
+@pytest.mark.slow
 def test_classes_and_functions_of_a_script_reach_ray_actors(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run(

@@ -126,6 +126,7 @@ def test_under_a_scheduler_callbacks_act_at_each_pause_and_trials_are_scored_at_
     assert outcomes == [(6144, 2, {"level": 0})] * 2
 
 
+@pytest.mark.slow
 def test_a_curriculum_survives_the_loss_of_its_worker_and_of_the_server(ray_here, tmp_path):
     def level_after_killing(actor):
         os.kill(run.pid(actor), signal.SIGKILL)

@@ -178,6 +178,7 @@ def test_a_dead_lease_from_another_machine_expires(run, store, monkeypatch, chan
     assert contents(store / "run") == contents(run) and not lease_file.exists()
 
 
+@pytest.mark.slow
 def test_a_writer_that_slept_while_the_run_was_resumed_elsewhere_changes_nothing(run, tmp_path, store, monkeypatch):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2)
     with closing(Mirror(str(store), run, StopRequest())) as sleeper:

@@ -85,6 +85,7 @@ def test_a_passing_error_costs_one_evaluation(train):
     assert "hiccup" in summary["incidents"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_long_evaluation_is_announced_saved_through_and_ended_by_the_clock(train, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(driving, "LONG_EVALUATION_SECONDS", 0)
     monkeypatch.setattr(evaluation_manager, "OVERTIME_SECONDS", 0)
