@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow test-hosts lint bench bench-handover
+.PHONY: train test test-slow test-hosts lint bench bench-defaults bench-handover
 
 train: .venv
 	$(BIN)/rl-cluster train jobs/cartpole.yaml
@@ -24,6 +24,9 @@ lint: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.race
+
+bench-defaults: .venv/.test
+	$(BIN)/python -m benchmarks.defaults
 
 bench-handover: .venv/.test
 	$(BIN)/python -m benchmarks.handover

@@ -16,7 +16,7 @@ from benchmarks.stopwatch import ROOT, launched, time_to_target
 
 MOST_RATIO = 1.1
 LIMIT_SECONDS = 60
-RACES = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "HalfCheetah-v5"]
+RACES = ["CartPole-v1", "Acrobot-v1"]  # Those that `a3c`, whose learning rule is the same in 0.1.0, can finish.
 
 
 def on(source: Path, words: list[str]) -> list[str]:
@@ -33,7 +33,7 @@ def make_train(source: Path, seed: int) -> float:
 
 def race(source: Path, task: str, seed: int) -> float:
     # The other commit may have no evaluation keys, and then it plays no episodes but training's.
-    words = [word for word in command("a3c-ppo", task, seed, [], {})[1:] if source == ROOT or "evaluation" not in word]
+    words = [word for word in command("a3c", task, seed, [], {})[1:] if source == ROOT or "evaluation" not in word]
     return min(time_to_target(on(source, words), TARGETS[task], LIMIT_SECONDS).target, LIMIT_SECONDS)
 
 

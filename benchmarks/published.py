@@ -18,11 +18,9 @@ from rl_cluster.job_loading import load_job
 
 JOBS = ROOT / "jobs"
 # RL Baselines3 Zoo's benchmark.md: mean evaluation return and training steps, of one run each.
-_PPO = {"acrobot": (-74, 1e6), "pendulum": (-172, 1e5), "lunarlander": (242, 1e6), "halfcheetah": (5819, 1e6)}
 PUBLISHED = {
     "a2c": {"acrobot": (-83, 5e5), "pendulum": (-163, 1e6), "lunarlander": (156, 2e5)},
-    "ppo": _PPO,
-    "a3c-ppo": _PPO,
+    "ppo": {"acrobot": (-74, 1e6), "pendulum": (-172, 1e5), "lunarlander": (242, 1e6)},
     "trpo": {"acrobot": (-83, 1e5), "pendulum": (-175, 1e5), "lunarlander": (133, 2e5)},
 }
 

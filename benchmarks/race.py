@@ -14,10 +14,8 @@ from typing import Any
 
 from benchmarks.peers import FOREVER, PEERS
 from benchmarks.results import Results
-from benchmarks.stopwatch import COMMAND, ROOT, WRAPPER, Timing, time_to_target
-from rl_cluster.job import Job
-from rl_cluster.job_loading import load_job
-from rl_cluster.methods.descent import CRITIC_LEAD
+from benchmarks.stopwatch import COMMAND, WRAPPER, Timing, time_to_target
+from rl_cluster.job_loading import make_job
 from rl_cluster.runs.preparation import prepare
 
 TARGETS = {
@@ -28,24 +26,23 @@ TARGETS = {
     "HalfCheetah-v5": 1500,
     "Walker2d-v5": 1500,
 }
-OURS = ("a3c-ppo", "a3c")
+OURS = ("auto", "a3c")
+# The lead over the quicker tuned peer that `auto` has to keep, which 0.1.0 had with settings for each task.
+LEADS = dict(zip(TARGETS, (1.8, 1.6, 2.1, 2.6, 2.2, 2.1), strict=True))
 Races = dict[tuple[str, str], list[Timing]]  # By task and entrant: a timing for each seed.
 
 
-def job_file(task: str) -> Path:
-    return ROOT / "jobs" / "race" / f"{task.rpartition('-')[0].lower()}.yaml"
-
-
-def matched(job: Job) -> dict[str, Any]:
-    """An `a3c-ppo` job's settings, as Stable-Baselines3's PPO spells them."""
-    plan, critic_rate = prepare(job).plan, job.method.critic_learning_rate
+def matched(task: str) -> dict[str, Any]:
+    """The settings that `auto` chooses, as far as Stable-Baselines3's PPO has them."""
+    plan = prepare(make_job({"env": task, "workers": 2, "stop": {"steps": FOREVER}})).plan
+    job = plan.job
     return {
         "envs": plan.envs_per_worker * job.workers,
-        "n_steps": plan.first_regime.rollout_steps,
+        "n_steps": plan.regime.rollout_steps,
         "batch_size": job.method.minibatch_size,
         "n_epochs": job.method.epochs,
         "learning_rate": job.method.learning_rate,
-        "critic_learning_rate": CRITIC_LEAD * job.method.learning_rate if critic_rate == "auto" else critic_rate,
+        "critic_learning_rate": job.method.critic_rate,
         "gamma": job.method.gamma,
         "gae_lambda": job.method.gae_lambda,
         "ent_coef": job.method.entropy_weight,
@@ -58,11 +55,11 @@ def matched(job: Job) -> dict[str, Any]:
 
 def command(entrant: str, task: str, seed: int, overrides: list[str], peer_changes: dict[str, Any]) -> list[str]:
     if entrant in OURS:
-        job = [str(job_file(task))] if entrant == "a3c-ppo" else [f"env={task}", "workers=2"]
+        job = [f"env={task}", f"algorithm={entrant}", "workers=2"]
         job += [f"seed={seed}", f"wrappers=[{WRAPPER}]", f"stop={{steps: {FOREVER}}}"]
         # The stopwatch counts training episodes only. Evaluation plays an unlogged copy, and its time counts.
         return [COMMAND, "train", *job, "evaluation.wrappers=[]", *overrides]
-    settings = matched(load_job(job_file(task), {})) if entrant == "sb3-ppo-matched" else {}
+    settings = matched(task) if entrant == "sb3-ppo-matched" else {}
     return [sys.executable, "-m", "benchmarks.peers", entrant, task, str(seed), json.dumps(settings | peer_changes)]
 
 
@@ -141,6 +138,14 @@ def main() -> None:
             print(row(task, entrant, races[task, entrant], races[task, options.entrants[0]], options.limit), flush=True)
     if options.plot:
         plot(races, dict.fromkeys(races, options.limit), options.plot)
+    medians = {key: median(timing.target for timing in timings) for key, timings in races.items()}
+    missed = [
+        f"{task} against {peer}"
+        for (task, peer), seconds in medians.items()
+        if peer.startswith("sb3-ppo-") and min(seconds, options.limit) < LEADS[task] * medians.get((task, "auto"), 0)
+    ]
+    if missed:
+        sys.exit(f"marks missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

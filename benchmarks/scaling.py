@@ -37,7 +37,7 @@ class Waiting(gymnasium.wrappers.TimeLimit):
 
 
 def job(workers: int, **settings: Any) -> Job:
-    common = {"env": "benchmarks.scaling:Waiting", "workers": workers, "cpus_per_worker": 0.05}
+    common = {"env": "benchmarks.scaling:Waiting", "algorithm": "a3c", "workers": workers, "cpus_per_worker": 0.05}
     return load_job(None, common | {"stop": {"seconds": 600}, "evaluation.every_steps": 100} | settings)
 
 

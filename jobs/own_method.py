@@ -19,7 +19,7 @@ class PenalisedPPO(rl_cluster.A3CPPO):
         log_ratio = policy.log_prob(batch.actions) - batch.log_probs
         ratio = log_ratio.exp()
         gain = (ratio * batch.advantages).mean()
-        # An estimate of the KL divergence from the policy that acted, which is never negative.
+        # An estimate of the KL divergence from the policy before this update, which is never negative.
         kl = (ratio - 1 - log_ratio).mean()
         value_loss = torch.nn.functional.huber_loss(values, batch.returns, delta=self.huber_delta)
         entropy = policy.entropy().mean()

@@ -23,7 +23,7 @@ _HOMES = {
     "A2C": "methods.actor_critic",
     "A3C": "methods.actor_critic",
     "PPO": "methods.ppo",
-    "A3CPPO": "methods.ppo",
+    "A3CPPO": "methods.asynchronous_ppo",
     "Method": "methods.base",
     "Learner": "methods.base",
     "WorkerRule": "methods.base",

@@ -76,6 +76,7 @@ def train_job(job: Job, out: Location | None, address: str | None, progress: boo
         refuse_if_taken(Path(out))
     check_storage(job, None if out is None else Path(out))
     prepared = prepare(job)
+    job = prepared.plan.job
     with contextlib.ExitStack() as stack:
 
         def make_folder() -> Path:

@@ -37,9 +37,11 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=1, le=1_000_000)]
 Steps = Annotated[Integer, Field(ge=1, le=10**15)]
+ZeroOrMoreSteps = Annotated[Integer, Field(ge=0, le=10**15)]
 Width = Annotated[Integer, Field(ge=1, le=16_384)]
 WorkerCount = Annotated[Integer, Field(ge=0, le=4096)]
 Auto = Literal["auto"]
+StepCost = Literal["cheap", "moderate", "expensive"]
 # `module:Name` or `file.py:Name`; from Python, the object itself.
 Reference = Annotated[str, Field(min_length=1)] | Callable[..., Any]
 T = TypeVar("T")
@@ -90,6 +92,7 @@ class Stop(Section):
     seconds: Positive | None = None
     reward_per_step: Number | None = None
     info: dict[str, Number] = {}
+    pause_steps: Constant[int | None] = Field(None, exclude=True)  # A sweep's scheduler ends a rung here.
 
     @classmethod
     def _with_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -110,6 +113,7 @@ class NetworkSettings(Section):
     hidden: Auto | Annotated[list[Width], Field(max_length=32)] = "auto"
     activation: Literal["auto", "tanh", "relu"] = "auto"
     shared: Auto | bool = "auto"
+    normalize_critic: Auto | bool = "auto"
     lstm_size: Width | None = None
     image_layout: Literal["auto", "hwc", "chw"] = "auto"
     log_std: Annotated[Number, Field(ge=-10, le=3)] = -0.5
@@ -170,8 +174,9 @@ class Job(Section):
     env_kwargs: dict[str, Any] = {}
     wrappers: Wrappers = []
     backend: Literal["auto", "plain", "native", "ale", "envpool"] = "auto"
+    step_cost: Auto | StepCost = "auto"
     workdir: str = "."
-    algorithm: Reference = "a3c"
+    algorithm: Reference = "auto"
     callbacks: Wrappers = []
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 1
     network: NetworkSettings = Field(default_factory=NetworkSettings)
@@ -261,9 +266,12 @@ class Job(Section):
             value_of(name, key)
 
     def settings(self) -> dict[str, Any]:
-        """Every key that has an effect, as a job file spells it."""
-        settings = _spelt_out(self) | self.method.settings()
-        if self.inherits_log_std:
+        """Every key that has an effect, as a job file spells it; but not those that `auto` has yet to choose."""
+        own, is_open = self.method.settings(), self.algorithm == "auto"
+        settings = _spelt_out(self) | {
+            key: own[key] for key in own if not is_open or key in self.method.model_fields_set
+        }
+        if (is_open or self.init_from) and "log_std" not in self.network.model_fields_set:
             del settings["network"]["log_std"]
         return settings
 

@@ -227,6 +227,17 @@ def _most_specific(messages: dict[str, str]) -> list[str]:
     return [message for message, kind in messages.items() if not kind.endswith(others)] or list(messages)
 
 
+def filled(settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """`settings`, with a default for each key, at any depth, that is missing or null."""
+    result = dict(settings)
+    for key, default in defaults.items():
+        if result.get(key) is None:
+            result[key] = default
+        elif isinstance(result[key], dict) and isinstance(default, dict):
+            result[key] = filled(result[key], default)
+    return result
+
+
 def plain(value: Any) -> Any:
     """`value` in the types that a job file holds; anything else becomes a marker."""
     if type(value) in SCALARS:

@@ -14,7 +14,7 @@ from rl_cluster.errors import JobError
 from rl_cluster.job import Job, refuse, section_of, suggestion
 from rl_cluster.job_file import PATH_KEYS, anchored, explain, read_settings, refuse_lost_objects, with_overrides
 from rl_cluster.methods.base import Method
-from rl_cluster.methods.table import is_users_own, method_class, methods_by_key
+from rl_cluster.methods.table import auto_method, is_users_own, method_class, methods_by_key
 from rl_cluster.secrecy import remember_literals
 from rl_cluster.variables import value_of, variables_in
 
@@ -60,4 +60,7 @@ def _refuse_unknown_keys(kind: type[Method], settings: dict[str, Any]) -> None:
         if settings[key] is not None:
             name = settings.get("algorithm") or Job.model_fields["algorithm"].default
             name = getattr(name, "__name__", name)
+            if name == "auto":
+                rest = [other for other in kind.job_keys() if settings.get(other) is not None]
+                name = f"{auto_method(settings)}, which auto chose{' for ' * bool(rest)}{' and '.join(rest)},"
             raise JobError(f"{key}: {name} would ignore it; it is a setting of {', '.join(others[key])}")

@@ -46,6 +46,9 @@ class Rollout:
     cut_state: np.ndarray
     version: int = 0  # Of the weights that acted; the oldest, if several did.
     moments: Statistics = field(default_factory=dict)  # Of its own observations, rewards and returns.
+    # Among rollouts side by side: the column in which each goes on, and the one with the same seed. −1 stands for none.
+    successors: np.ndarray | None = None
+    twins: np.ndarray | None = None
 
     @cached_property
     def log_probs(self) -> np.ndarray:
@@ -206,6 +209,11 @@ class Collector:
         """A vector environment counts up from the first, so they leave it room."""
         return self.rng.integers(2**31 - self.batch.size, size=self.batch.size).tolist()
 
+    def restart(self, seeds: list[int]) -> None:
+        """The episodes under way are abandoned, and count for nothing."""
+        self.batch.watch.in_environment = self._must_reset = True
+        self._begin(self.batch.reset(seeds))
+
     def _begin(self, features: Features) -> None:
         size, self._features, self._must_reset = self.batch.size, features, False
         self._state = np.zeros((size, self.network.state_size), np.float32)
@@ -217,7 +225,7 @@ class Collector:
     ) -> Rollout:
         self.batch.watch.in_environment = True
         if self._must_reset:
-            self._begin(self.batch.reset(self.draw_seeds()))
+            self.restart(self.draw_seeds())
         recorder = _Recorder(min(limit, 128) if whole else limit, self._state)
         if self._run(choose, limit, active, whole, recorder).any() and whole:
             raise JobError(

@@ -24,14 +24,15 @@ def ray_here():
 def train(tmp_path, request):
     """rl_cluster.train into a new folder, silently, and in this process unless `workers` says otherwise.
 
-    Tests of learning judge the last weights, so their runs do not evaluate unless they give `evaluation`.
+    Tests of learning judge the last weights, so their runs do not evaluate unless they give `evaluation`. They use
+    `a3c`, which costs the least for each step, unless they give `algorithm`.
     """
     numbers = itertools.count()
 
     def train(job=None, **settings):
         defaults = {"workers": 0, "progress": False, "out": tmp_path / f"run{next(numbers)}"}
         if request.path.parent.name in ("networks", "methods", "training"):
-            defaults["evaluation"] = {"seconds": 0}
+            defaults |= {"evaluation": {"seconds": 0}} | ({} if job else {"algorithm": "a3c"})
         return rl_cluster.train(job, **defaults | settings)
 
     return train

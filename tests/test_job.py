@@ -26,7 +26,7 @@ def job(**settings):
 
 
 def test_only_the_environment_is_needed():
-    assert (job().algorithm, job().stop.steps) == ("a3c", 1_000_000)
+    assert (job().algorithm, job().stop.steps) == ("auto", 1_000_000)
     with pytest.raises(JobError, match="env: is needed"):
         make_job({})
 
@@ -51,7 +51,7 @@ def test_a_stop_of_ones_own_brings_no_hidden_step_limit():
         ({"envs_per_worker": "many"}, "should be 'auto', or should be a valid integer; got 'many'"),
         ({"stop.steps": 1.5}, "stop.steps: should be a valid integer"),
         ({"network.hidden": [64, 0]}, "network.hidden.1: should be greater"),
-        ({"clip": 0.2}, "clip: a3c would ignore it; it is a setting of ppo"),
+        ({"algorithm": "a3c", "clip": 0.2}, "clip: a3c would ignore it; it is a setting of ppo"),
         ({"schedule": "linear", "stop.return": 5}, "linear needs stop.steps or stop.seconds"),
         ({"interleave": 4, "workers": 2}, "needs workers: 0"),
     ],

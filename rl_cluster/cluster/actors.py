@@ -37,9 +37,9 @@ def pack(plan: Plan) -> PackedPlan:
     return pack_with(cloudpickle.dumps, plan)
 
 
-def unpacked(packed: PackedPlan) -> contextlib.AbstractContextManager[Plan]:
+def unpacked(packed: PackedPlan, is_server: bool = False) -> contextlib.AbstractContextManager[Plan]:
     collect_from_driver()
-    return unpacked_in(workdir_here(packed.workdir), packed)
+    return unpacked_in(workdir_here(packed.workdir), packed, is_server)
 
 
 def sealed(message: Any, weights: Any) -> Any:
@@ -61,7 +61,8 @@ class ServerActor:
     async def start(self, packed: PackedPlan, snapshot: Snapshot, expected: list[int]) -> None:
         async with self._between_steps:  # The last trial's learner may not have finished.
             self._context.close()
-        self.server = ParameterServer(self._context.enter_context(unpacked(packed)), snapshot, self._start_step)
+        plan = self._context.enter_context(unpacked(packed, is_server=True))
+        self.server = ParameterServer(plan, snapshot, self._start_step)
         for worker in expected:
             self.server.expect(worker, AWAITED)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}

@@ -180,7 +180,7 @@ def places(network: Network) -> dict[str, np.ndarray]:
 
 
 def rollout_steps(plan: Plan) -> int:
-    return plan.first_regime.rollout_steps or 0
+    return plan.regime.rollout_steps or 0
 
 
 def sample_seconds(plan: Plan) -> float:

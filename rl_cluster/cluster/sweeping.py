@@ -47,7 +47,7 @@ def run_sweep(
         sweep = Sweep(design, out if continued else None)
         draw_samples(sweep)
         idle = continued and not any(due(sweep))
-        specs = [] if idle else check_environments(design)
+        specs = [] if idle else check_environments(design, sweep.choices)
         request = stack.enter_context(stop_requests())
         if not idle:
             from rl_cluster.cluster.startup import ray_running

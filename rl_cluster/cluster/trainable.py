@@ -1,6 +1,7 @@
 """One run as a Ray Tune trial."""
 
 import contextlib
+import dataclasses
 import fcntl
 import inspect
 import math
@@ -103,7 +104,10 @@ class Trainable(tune.Trainable):
         self._lock()
         index = self._held.enter_context(_env_indices(self._trials_folder / ".env_index", job))
         prepared = prepare_resume(path, job, index) if has_checkpoint(path) else prepare(job, index)
-        plan = prepared.plan
+        # The server stops on the very step, while schedules go on following the whole budget.
+        stop = job.stop.model_copy(update={"pause_steps": self.pause_steps})
+        plan = dataclasses.replace(prepared.plan, job=prepared.plan.job.model_copy(update={"stop": stop}))
+        prepared = prepared._replace(plan=plan)
         self._held.enter_context(working_in(job.workdir))
         self._held.enter_context(compute_threads(job, plan.architecture.needs_torch))
         team = LocalTeam(plan) if already_reached(prepared) else team_for(plan, self._spares)
@@ -177,7 +181,7 @@ class Trainable(tune.Trainable):
         if status := driver.step():
             if status.failure:
                 raise RunFailed(status.failure)
-            if reason := status.stop_reason or ("steps" if status.steps >= (self.pause_steps or math.inf) else None):
+            if reason := status.stop_reason:
                 # A trial without a score could not be ranked, so stop.seconds does not cut its evaluation short.
                 self._conclusion = driver.conclude(reason, bounded=False, report_last=self.by_last_weights)
         return status

@@ -90,11 +90,7 @@ class _Dispatcher(tune.search.Searcher):
         if rung_trial is None:
             return None
         self.rung_trials[trial_id] = rung_trial
-        values = self.sweep.values(rung_trial.configuration)
-        job = self.sweep.design.job(values, rung_trial.seed)
-        # The server stops on the very step. A learning-rate schedule needs the whole budget, so that trial is paused.
-        if rung_trial.milestone and not job.method.scheduled_keys:
-            job = job.model_copy(update={"stop": job.stop.model_copy(update={"steps": rung_trial.milestone})})
+        job = self.sweep.settled_job(rung_trial.configuration, rung_trial.seed)
         folder = self.sweep.path / rung_trial.trial
         place: dict[str, Any] = {"folder": str(folder), "workdir": job.workdir, "path": sys.path}
         # A population copies the last weights of its leaders, so those are the ones to compare.

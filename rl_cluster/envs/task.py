@@ -4,7 +4,8 @@ import contextlib
 import copy
 import inspect
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,14 @@ from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
 from rl_cluster.envs.vector import Pool, Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job
+from rl_cluster.job import Job, StepCost
 from rl_cluster.secrecy import excerpt
 
 NO_MASKS = "it does not read action masks"
+TIME_LIMIT = "_max_episode_steps"  # Where Gymnasium's TimeLimit wrapper keeps it.
+CHEAP_STEP_SECONDS = 1e-3
+# Past either, more copies of a simulator would only delay the first update.
+SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,17 @@ class Task:
     step_seconds: float
     preprocessed_atari: bool = False
     reset_seconds: float = 0.0
+    time_limit: int | None = None  # The most steps of an episode, where the environment declares that.
+
+    @property
+    def step_cost(self) -> StepCost:
+        """Timings vary, so only this class may have a say in how a run learns."""
+        # A fast back end's start is mostly paid once, not for each copy.
+        if self.step_seconds > SLOW_STEP_SECONDS or (
+            self.start_seconds > SLOW_START_SECONDS and self.backend == "plain"
+        ):
+            return "expensive"
+        return "moderate" if self.step_seconds > CHEAP_STEP_SECONDS else "cheap"
 
 
 def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) -> Task:
@@ -66,7 +82,7 @@ def _as_native(job: Job, plain: Task) -> Task:
     for name in ("observation_space", "action_space"):
         if describe(getattr(task, name)) != describe(getattr(plain, name)):
             raise Unfit("native", f"its {name} is {getattr(task, name)}, not {getattr(plain, name)}")
-    return task
+    return replace(task, time_limit=plain.time_limit)
 
 
 def _check_vector(job: Job, backend: str, spec: Any) -> Task:
@@ -84,7 +100,7 @@ def _check_vector(job: Job, backend: str, spec: Any) -> Task:
             began = time.perf_counter()
             env.step(actions.stacked(np.zeros((1, actions.groups + actions.numbers))))
             step_seconds.append(time.perf_counter() - began)
-        seconds = ready - started, min(step_seconds)
+        seconds = ready - started, median_low(step_seconds)
         atari = backend == "ale" or (isinstance(env, Pool) and env.is_atari)
         return Task(spec, backend, observation_space, actions.space, None, *seconds, atari)
 
@@ -125,8 +141,10 @@ def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[s
             break
     # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
     observation_space, action_space = (rebuild(describe(space)) for space in (env.observation_space, env.action_space))
-    seconds = start_seconds, min(step_seconds)
-    return Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
+    seconds = start_seconds, median_low(step_seconds)
+    limit = env.get_wrapper_attr(TIME_LIMIT) if env.has_wrapper_attr(TIME_LIMIT) else None
+    task = Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
+    return replace(task, time_limit=limit if isinstance(limit, int) else None)
 
 
 def _reset_accepts(env: Any, keyword: str) -> bool:

@@ -13,8 +13,9 @@ import numpy as np
 
 from rl_cluster.envs.env_batch import EnvBatch
 from rl_cluster.envs.observations import MASK, Features
+from rl_cluster.envs.task import SLOW_START_SECONDS
 from rl_cluster.networks.distribution import Distribution
-from rl_cluster.training.plan import SLOW_START_SECONDS, Plan
+from rl_cluster.training.plan import Plan
 
 # Parallel copies save only a little on each step, so they are not worth a start that takes longer than this.
 QUICK_START_SECONDS = 0.03

@@ -38,6 +38,7 @@ Statistics = dict[str, Moments]
 
 # Prefixes of the statistics that serve to screen outliers, and how many samples two of those kinds remember.
 USUAL, RECENT, SIGHTINGS, REPLACEMENT = SCREENING = ("usual/", "recent/", "sightings/", "replacement/")
+EXPERIENCE = "experience/"  # The prefix of those that say what kind of task it has turned out to be.
 WINDOWS = {RECENT: 10_000, SIGHTINGS: 200_000}
 
 
@@ -54,5 +55,6 @@ def merged(first: Statistics, second: Statistics) -> Statistics:
 
 
 def without(statistics: Statistics, names: set[str]) -> Statistics:
-    """For another environment: without those names, and without what screened the last one's outliers."""
-    return {name: part for name, part in statistics.items() if name not in names and not name.startswith(SCREENING)}
+    """For another environment: without those names, and without what describes the last one or its outliers."""
+    prefixes = (*SCREENING, EXPERIENCE)
+    return {name: part for name, part in statistics.items() if name not in names and not name.startswith(prefixes)}

@@ -44,6 +44,6 @@ class OneStepActorCritic(A2C):
 class ActorCriticWorker(GradientWorker[A2C]):
     def gradient(self, rollout: Rollout, context: Context) -> Contribution:
         update = PolicyUpdate(self.method, self.network, self.setup.rng, {})
-        batch, outputs = update.estimate(rollout, context.statistics, self.regime(context).pushes_per_update)
+        batch, outputs = update.estimate(rollout, context.statistics, self.regime.pushes_per_update)
         gradient = update.gradient(batch, outputs)
         return Contribution(gradient, context.version, metrics=update.metrics, moments=update.moments)

@@ -14,21 +14,24 @@ from rl_cluster.job import Auto, Constant, Count, Fraction, Job, Reference, Sect
 from rl_cluster.job_file import PYTHON_OBJECT
 from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.architecture import Architecture
-from rl_cluster.networks.distribution import Exploration
+from rl_cluster.networks.distribution import Exploration, Noise
 from rl_cluster.networks.network import Network
-from rl_cluster.rollout import Rollout
+from rl_cluster.rollout import Episode, Rollout
 
 Objective = Literal["start-value", "average-value", "average-reward"]
-Schedule = Literal["constant", "linear"]
+Schedule = Literal["constant", "linear", "decay"]
 Metrics = dict[str, float]
 State = dict[str, np.ndarray]
+# Under `decay`, a setting falls with the root of the steps from here on, and the budget leaves it at least this share.
+DECAY_STEPS, LEAST_SHARE = 500_000, 0.05
 
 
 class Workload(NamedTuple):
-    """What a run's regime may depend on, besides the number of workers. It stays the same throughout the run."""
+    """All that a run's regime may depend on. It follows from job.yaml, whichever workers are alive."""
 
-    fewest_workers: int
+    workers: int  # Of a range, the most.
     envs_per_worker: int
+    cheap_steps: bool = False
     worthwhile_steps: float = 0  # Of each environment. A push with fewer costs much beside the experience in it.
 
 
@@ -38,6 +41,8 @@ class Regime(NamedTuple):
     rollout_steps: int | None  # Of each environment. None stands for whole episodes.
     pushes_per_update: int
     max_staleness: float = math.inf
+    # Whether each update takes exactly that many pushes, which may have workers wait or push several.
+    paced: bool = False
 
 
 class Context(NamedTuple):
@@ -48,6 +53,13 @@ class Context(NamedTuple):
     steps: int = 0
     workers: int = 1
     remaining: float = 1.0  # The fraction of the budget that is not spent.
+    remaining_steps: float = 1.0  # Likewise of `stop.steps` alone, which the clock has no part in.
+
+    def share(self, schedule: Schedule) -> float:
+        """How much of a setting this schedule leaves by now."""
+        if schedule == "decay":
+            return max(LEAST_SHARE, self.remaining_steps) / math.sqrt(max(1, self.steps / DECAY_STEPS))
+        return self.remaining if schedule == "linear" else 1.0
 
 
 @dataclass
@@ -56,8 +68,6 @@ class Contribution:
 
     payload: Any  # Such as a gradient or a rollout. None only asks for fresh weights.
     version: int  # Of the weights that it was computed from.
-    acted_version: int | None = None  # Of the weights that gathered the experience, if those were older.
-    samples: int = 0  # How many went into the minibatch steps behind it, if there were any.
     metrics: Metrics = field(default_factory=dict)
     moments: Statistics = field(default_factory=dict)  # To merge into the shared statistics.
 
@@ -74,10 +84,19 @@ class Setup:
     workdir: str
     workload: Workload
     rng: np.random.Generator
+    wants_gpu: bool = False
 
     def network(self, device: str = "cpu") -> Network:
         """A new network, whose weights are yet to be loaded."""
         return Network(self.architecture, self.workdir, device=device)
+
+    def learning_device(self) -> str:
+        """The server reserves no GPU, so a learner uses one only if the job has asked for some and one is in sight."""
+        if not self.wants_gpu:
+            return "cpu"
+        import torch
+
+        return "cuda" if torch.cuda.is_available() else "cpu"
 
     @cached_property
     def frozen(self) -> np.ndarray | None:
@@ -89,10 +108,18 @@ class Acting(Protocol):
     """A worker's environments, which act with the weights that its network has now."""
 
     index: int
+    noise: Noise | None  # What a worker half wants actions sampled with, in the place of independent noise.
+
+    @property
+    def ended(self) -> list[Episode]:
+        """The episodes that have ended since the last push."""
 
     def steps(self, count: int) -> Rollout: ...
 
     def episodes(self, count: int) -> Rollout: ...
+
+    def restart_in_pairs(self) -> bool:
+        """Begins new episodes with one seed for each two environments, if they can be seeded one by one."""
 
     def greedy_returns(self, episodes: int) -> list[float]:
         """The environment's own totals of so many episodes, in which it takes the likeliest actions."""
@@ -114,12 +141,13 @@ class WorkerRule(Generic[M]):
         return Contribution(self.collect(acting, context), context.version)
 
     def collect(self, acting: Acting, context: Context) -> Rollout:
-        if steps := self.regime(context).rollout_steps:
+        if steps := self.regime.rollout_steps:
             return acting.steps(steps)
         return acting.episodes(self.method.episodes_of(acting.index, self.setup.workload))
 
-    def regime(self, context: Context) -> Regime:
-        return self.method.regime(self.setup.workload, context.workers)
+    @property
+    def regime(self) -> Regime:
+        return self.method.regime(self.setup.workload)
 
     def forget(self) -> None:
         """Drops work that is half done, after a fault or after the server has gone back to a checkpoint."""
@@ -173,7 +201,7 @@ class Method(Section):
     job_defaults: ClassVar[dict[str, Any]] = {}
     # A key on the left has an effect only while the key on the right has that value.
     conditions: ClassVar[dict[str, tuple[str, Any]]] = {}
-    # A key on the left falls to 0 with the budget while the key on the right is `linear`.
+    # A key on the left falls as the key on the right says.
     schedules: ClassVar[dict[str, str]] = {}
     # The stored weights, state and statistics mean something only while these keys stay the same.
     permanent_keys: ClassVar[tuple[str, ...]] = ("objective", "normalize_returns")
@@ -190,20 +218,23 @@ class Method(Section):
     def learner(self, setup: Setup, state: State) -> Learner[Any]:
         raise NotImplementedError
 
-    def envs_per_worker(self, fewest_workers: int) -> int:
-        """The total is divided among the fewest workers, so that more of them do not mean a larger batch."""
-        return math.ceil(self.total_envs / fewest_workers)
+    def envs_per_worker(self, workers: int, cheap_steps: bool) -> int:
+        """The total is divided among the workers, so that more of them do not mean a larger batch."""
+        return math.ceil(self.total_envs / workers)
 
     def episodes_of(self, worker: int, workload: Workload) -> int:
         """How many whole episodes this worker brings to an update."""
         return workload.envs_per_worker
 
-    def regime(self, workload: Workload, workers: int) -> Regime:
-        """It depends on nothing but the settings and the arguments, and so never on the clock."""
+    def regime(self, workload: Workload) -> Regime:
+        """It depends on nothing but the settings and the workload, and so never on the clock."""
         steps = self.usual_rollout_steps if self.rollout_steps == "auto" else self.rollout_steps
-        return Regime(None if steps == "episode" else steps, 1 if self.asynchronous else workers)
+        if self.asynchronous:
+            return Regime(None if steps == "episode" else steps, 1)
+        # A search shares its candidates out among the workers that are there.
+        return Regime(None if steps == "episode" else steps, workload.workers, paced=self.uses_gradients)
 
-    def merge(self, known: Statistics, new: Statistics, workers: int) -> Statistics:
+    def merge(self, known: Statistics, new: Statistics) -> Statistics:
         """The shared statistics, after those of new experience have been added."""
         return merged(known, new)
 
@@ -234,12 +265,12 @@ class Method(Section):
 
     @property
     def scheduled_keys(self) -> list[str]:
-        return [key for key, switch in self.schedules.items() if getattr(self, switch) == "linear"]
+        return [key for key, switch in self.schedules.items() if getattr(self, switch) != "constant"]
 
     def at(self, context: Context) -> Self:
         """These settings, with the values that their schedules give them now."""
-        now = {key: value * context.remaining for key in self.scheduled_keys if (value := getattr(self, key)) != "auto"}
-        return self.changed(now)
+        shares = {key: context.share(getattr(self, self.schedules[key])) for key in self.scheduled_keys}
+        return self.changed({key: value * shares[key] for key in shares if (value := getattr(self, key)) != "auto"})
 
     def changed(self, settings: dict[str, Any]) -> Self:
         return self.model_copy(update=settings) if settings else self
@@ -252,7 +283,7 @@ class Method(Section):
     def faults(self, job: Job) -> dict[str, Any]:
         """Reasons to refuse the job, each with whether it holds."""
         objective, stop = f"objective: {self.objective}", job.stop
-        switch = next((self.schedules[key] for key in self.scheduled_keys), None)
+        switch = next((switch for switch in self.schedules.values() if getattr(self, switch) == "linear"), None)
         return {
             f"{switch}: linear needs stop.steps or stop.seconds, to know when to reach zero": (
                 switch and not (stop.steps or stop.seconds)

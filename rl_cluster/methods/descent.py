@@ -1,13 +1,14 @@
 """First-order optimisation: its settings, and the halves of the methods whose workers push gradients."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from rl_cluster.job import Auto, Constant, Fraction, Integer, NonNegative, Positive, Width
-from rl_cluster.maths.optimizers import Optimizer
+from rl_cluster.maths.optimizers import MOMENTUM, MatrixPlace, Optimizer
 from rl_cluster.methods.base import (
     Acting,
     Context,
@@ -43,7 +44,7 @@ class GradientMethod(Method):
 
     normalize_returns: bool = True
     clip_rewards: Auto | bool = "auto"
-    optimizer: Literal["adam", "rmsprop", "sgd"] = "adam"
+    optimizer: Literal["adam", "muon", "rmsprop", "sgd"] = "adam"
     learning_rate: Positive = 2e-3
     critic_learning_rate: Constant[Auto | Positive] = "auto"
     momentum: Momentum = 0.9
@@ -52,6 +53,10 @@ class GradientMethod(Method):
 
     def learner(self, setup: Setup, state: State) -> Learner[Any]:
         return GradientLearner(self, setup, state)
+
+    @property
+    def critic_rate(self) -> float:
+        return CRITIC_LEAD * self.learning_rate if self.critic_learning_rate == "auto" else self.critic_learning_rate
 
 
 class AsynchronousGradients(Method):
@@ -62,10 +67,11 @@ class AsynchronousGradients(Method):
     max_staleness: MaxStaleness = "auto"
     pushes_per_update: Auto | Width = "auto"
 
-    def regime(self, workload: Workload, workers: int) -> Regime:
+    def regime(self, workload: Workload) -> Regime:
         """Averaging half the workers' pushes keeps staleness near two updates, however many workers there are."""
+        workers = workload.workers
         pushes = max(1, workers // 2) if self.pushes_per_update == "auto" else self.pushes_per_update
-        steps = super().regime(workload, workers).rollout_steps
+        steps = super().regime(workload).rollout_steps
         if steps and self.rollout_steps == "auto":
             steps *= min(MOST_LENGTHENING, max(1, math.ceil(workload.worthwhile_steps / steps)))
         return Regime(steps, pushes, staleness_limit(self.max_staleness, workers // pushes))
@@ -78,7 +84,8 @@ def staleness_limit(setting: MaxStaleness, usual_staleness: int) -> int:
 class Descent:
     """A method's optimiser and step sizes, over all of a network's weights or over one part."""
 
-    def __init__(self, actor_size: int, state: State) -> None:
+    def __init__(self, actor_size: int, state: State, hidden_matrices: Callable[[], list[MatrixPlace]]) -> None:
+        self._hidden_matrices = hidden_matrices
         self.parts = {"all": slice(0, None), "actor": slice(0, actor_size), "critic": slice(actor_size, None)}
         self.state = state
         self._optimizers: dict[str, Optimizer] = {}
@@ -88,13 +95,15 @@ class Descent:
         place = self.parts[part]
         if part not in self._optimizers:
             kind = "adam" if part == "critic" else method.optimizer
-            optimizer = self._optimizers[part] = Optimizer(kind, len(gradient[place]))
+            matrices = self._hidden_matrices() if kind == "muon" else []
+            optimizer = self._optimizers[part] = Optimizer(kind, len(gradient[place]), matrices)
             for name, fresh in optimizer.state.items():
                 optimizer.state[name] = self.state.setdefault(f"{part}.{name}", fresh)
-        change = self._optimizers[part].step(gradient[place], method.max_grad_norm, method.momentum)
-        split, critic_rate = self.parts["critic"].start - place.start, method.critic_learning_rate
+        momentum = method.momentum if method.optimizer != "muon" and isinstance(method.momentum, float) else MOMENTUM
+        change = self._optimizers[part].step(gradient[place], method.max_grad_norm, momentum)
+        split = self.parts["critic"].start - place.start
         change[:split] *= -method.learning_rate
-        change[split:] *= -(CRITIC_LEAD * method.learning_rate if critic_rate == "auto" else critic_rate)
+        change[split:] *= -method.critic_rate
         return change
 
 
@@ -122,7 +131,7 @@ class GradientLearner(Learner[GradientMethod]):
 
     def __init__(self, method: GradientMethod, setup: Setup, state: State) -> None:
         super().__init__(method, setup, state)
-        self.descent = Descent(setup.actor_size, state)
+        self.descent = Descent(setup.actor_size, state, lambda: setup.network().hidden_matrices())
 
     def step(self, weights: np.ndarray, context: Context) -> tuple[np.ndarray, Metrics]:
         first, *others = (contribution.payload for contribution in self.take())

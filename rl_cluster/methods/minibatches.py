@@ -15,7 +15,7 @@ class Batch(NamedTuple):
     memory: Memory | None
     actions: np.ndarray
     sample_weights: np.ndarray  # Each row's weight in the loss; 0 for a step that is not real.
-    log_probs: np.ndarray  # Under the policy that acted.
+    log_probs: np.ndarray  # Under the policy that the update starts from.
     advantages: np.ndarray
     targets: np.ndarray
 

@@ -7,7 +7,7 @@ import numpy as np
 from rl_cluster.job import Auto, Constant, Fraction, Job, NonNegative, Positive
 from rl_cluster.maths.losses import squared_error, surrogate
 from rl_cluster.maths.moments import EMPTY, Moments, Statistics
-from rl_cluster.maths.returns import lambda_returns
+from rl_cluster.maths.returns import continued, lambda_returns
 from rl_cluster.methods.base import Context, Metrics, Objective, Schedule, State
 from rl_cluster.methods.descent import Descent, GradientMethod
 from rl_cluster.methods.estimators import next_values, scaled_rewards, statistics_for
@@ -79,23 +79,26 @@ class PolicyGradient(GradientMethod):
             lam: lambda_returns(rewards, following, terminated, rollout.truncated, gamma, lam)
             for lam in {self.gae_lambda, target_lambda}
         }
+        if rollout.successors is not None:
+            ended = terminated | rollout.truncated
+            for lam, own in returns.items():
+                returns[lam] = values + continued(own - values, ended, gamma * lam, rollout.successors)
         return self.credited(returns[self.gae_lambda]) - values, returns[target_lambda]
 
     def credited(self, returns: np.ndarray) -> np.ndarray:
         """Of the returns from each step on, the one that each step's action is credited with."""
         return returns
 
-    def merge(self, known: Statistics, new: Statistics, workers: int) -> Statistics:
+    def merge(self, known: Statistics, new: Statistics) -> Statistics:
         """The advantages of the last update alone are remembered, since the policy that earned older ones is gone."""
-        statistics = super().merge(known, new, workers)
+        statistics = super().merge(known, new)
         if advantages := new.get("advantages"):
-            statistics["advantages"] = statistics["advantages"].at_most(
-                advantages.size * self.merges_per_batch(workers)
-            )
+            statistics["advantages"] = statistics["advantages"].at_most(advantages.size)
         return statistics
 
-    def merges_per_batch(self, workers: int) -> int:
-        return 1
+    def centers_rewards(self, statistics: Statistics) -> bool:
+        """Whether the average reward is taken off each reward."""
+        return self.continuing
 
     @property
     def fits_critic_apart(self) -> bool:
@@ -122,7 +125,7 @@ class PolicyUpdate:
 
     def __init__(self, method: PolicyGradient, network: Network, rng: np.random.Generator, state: State) -> None:
         self.method, self.network, self.rng = method, network, rng
-        self.descent = Descent(network.actor.stop, state)
+        self.descent = Descent(network.actor.stop, state, network.hidden_matrices)
         self.metrics: Metrics = {}
         self.moments: Statistics = {}  # Of the last advantages, for other workers to pool with their own.
 
@@ -134,10 +137,8 @@ class PolicyUpdate:
         self.network.normaliser.load(statistics)
         self.metrics, self.moments = {}, {}
         batch = Batch.of(rollout, method.whole_episodes)
-        rewards = scaled_rewards(rollout, statistics, method.continuing)
-        # If the first step starts from the weights that acted, a new forward pass makes each ratio exactly 1.
-        on_policy = track or not method.asynchronous
-        outputs = self.network.forward(batch.features, batch.memory, actor=on_policy, track=track)
+        rewards = scaled_rewards(rollout, statistics, method.centers_rewards(statistics))
+        outputs = self.network.forward(batch.features, batch.memory, track=track)
         advantages, targets = method.advantages(self, rollout, rewards, outputs)
         if method.normalize_advantages:
             own = Moments.of(advantages[rollout.real])
@@ -147,7 +148,7 @@ class PolicyUpdate:
             if pooled.size >= 2:
                 spread = max(float(np.sqrt(pooled.variance)), _least_spread(rewards, statistics))
                 advantages = (advantages - float(pooled.mean)) / (spread or 1)
-        log_probs = outputs.policy.log_prob(batch.actions) if on_policy else rollout.log_probs.ravel()
+        log_probs = outputs.policy.log_prob(batch.actions)  # So that each ratio is exactly 1 at the first step.
         return batch._replace(log_probs=log_probs, advantages=advantages.ravel(), targets=targets.ravel()), outputs
 
     def policy_loss(self, batch: Batch, outputs: Outputs) -> tuple[float, np.ndarray]:

@@ -26,11 +26,11 @@ class VPG(FullBatchMethod):
     learning_rate: Positive = 5e-3
     epochs: Epochs = 2
 
-    def envs_per_worker(self, fewest_workers: int) -> int:
-        return math.ceil(self.episodes / fewest_workers)
+    def envs_per_worker(self, workers: int, cheap_steps: bool) -> int:
+        return math.ceil(self.episodes / workers)
 
     def episodes_of(self, worker: int, workload: Workload) -> int:
-        return max(1, len(range(worker, self.episodes, workload.fewest_workers)))
+        return max(1, len(range(worker, self.episodes, workload.workers)))
 
     def faults(self, job: Job) -> dict[str, Any]:
         reason = f"critic_targets: {job.algorithm_name} has no gae_lambda; choose monte-carlo or bellman"

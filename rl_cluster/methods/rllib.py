@@ -39,6 +39,7 @@ class RllibMethod(Method):
         unsupported = {
             "images, an LSTM or a trunk": network.architecture.needs_torch,
             "a network without hidden layers": not network.architecture.hidden,
+            "network.normalize_critic": network.architecture.normalize_critic,
             "action masks": network.architecture.mask_source,
             "actions that mix choices and numbers": network.actions.groups and network.actions.numbers,
         }

@@ -40,7 +40,7 @@ class Search(Method):
     def learner(self, setup: Setup, state: State) -> Learner[Any]:
         return SearchLearner(self, setup, state)
 
-    def envs_per_worker(self, fewest_workers: int) -> int:
+    def envs_per_worker(self, workers: int, cheap_steps: bool) -> int:
         return self.episodes
 
     @property
@@ -101,8 +101,8 @@ class _Unscored(Exception):
 class NelderMead(Search):
     population: Constant[int] = 1
 
-    def envs_per_worker(self, fewest_workers: int) -> int:
-        return math.ceil(self.episodes / fewest_workers)
+    def envs_per_worker(self, workers: int, cheap_steps: bool) -> int:
+        return math.ceil(self.episodes / workers)
 
     @property
     def most_weights(self) -> int:

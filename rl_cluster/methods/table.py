@@ -17,7 +17,7 @@ METHODS = {
     "a2c": "actor_critic:A2C",
     "a3c": "actor_critic:A3C",
     "ppo": "ppo:PPO",
-    "a3c-ppo": "ppo:A3CPPO",
+    "a3c-ppo": "asynchronous_ppo:A3CPPO",
     "natural-gradient": "second_order:NaturalGradient",
     "trpo": "second_order:TRPO",
     "quasi-newton": "second_order:QuasiNewton",
@@ -29,6 +29,10 @@ METHODS = {
     "rllib-appo": "rllib:RllibAPPO",
     "rllib-impala": "rllib:RllibIMPALA",
 }
+# `auto` takes the first of these that has all the keys that the job gives.
+AUTO_ORDER = tuple(
+    dict.fromkeys(("a3c-ppo", "a3c", "ppo", "trpo", "q-learning", *(name for name in METHODS if "rllib" not in name)))
+)
 
 
 def is_users_own(settings: dict[str, Any]) -> bool:
@@ -40,6 +44,8 @@ def method_class(settings: dict[str, Any]) -> type[Method]:
     """The method that a job's unchecked keys name."""
     algorithm, workdir = settings.get("algorithm"), str(settings.get("workdir") or ".")
     algorithm = Job.model_fields["algorithm"].default if algorithm is None else algorithm
+    if algorithm == "auto":
+        algorithm = auto_method(settings)
     if isinstance(algorithm, str) and algorithm in METHODS:
         module, _, name = METHODS[algorithm].partition(":")
         return getattr(import_module(f"rl_cluster.methods.{module}"), name).variant(settings)
@@ -49,7 +55,7 @@ def method_class(settings: dict[str, Any]) -> type[Method]:
         )
     if not is_users_own(settings):
         own = f"name the class too, as {algorithm}:MyMethod" if str(algorithm).endswith(".py") else None
-        raise JobError(f"unknown algorithm {algorithm!r}; {own or suggestion(str(algorithm), list(METHODS))}")
+        raise JobError(f"unknown algorithm {algorithm!r}; {own or suggestion(str(algorithm), ['auto', *METHODS])}")
     with working_in(workdir), users_code("loading the algorithm"):
         found = resolve(algorithm, workdir, "algorithm")
     if not (isinstance(found, type) and issubclass(found, Method)):
@@ -61,6 +67,16 @@ def method_class(settings: dict[str, Any]) -> type[Method]:
     if taken := found.model_fields.keys() & Job.model_fields.keys():
         raise JobError(f"algorithm: {algorithm} has a key {min(taken)!r}, as every job has; give it another name")
     return found.variant(settings)
+
+
+def auto_method(settings: dict[str, Any]) -> str:
+    """If none has all the job's keys, the first of those that lack the fewest, whose refusal then names a key."""
+    keys, lacking = {key for key, value in settings.items() if value is not None} - set(Job.job_keys()), {}
+    for name in AUTO_ORDER:
+        lacking[name] = len(keys - set(method_class(settings | {"algorithm": name}).job_keys()))
+        if not lacking[name]:
+            break
+    return min(lacking, key=lacking.__getitem__)
 
 
 def methods_by_key() -> dict[str, list[str]]:

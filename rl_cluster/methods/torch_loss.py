@@ -21,7 +21,7 @@ class TorchBatch(NamedTuple):
 
     observations: Tensor  # Flat and not normalised, with discrete parts as one-hot columns, and without images.
     actions: Tensor  # The discrete choices, counted from 0, and then the continuous numbers.
-    log_probs: Tensor  # Under the policy that acted.
+    log_probs: Tensor  # Under the policy that the update starts from.
     advantages: Tensor
     returns: Tensor  # What the critic should have said.
 

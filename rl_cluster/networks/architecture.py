@@ -32,10 +32,16 @@ class Architecture:
     lstm_size: int
     trunk: Any
     trunk_kwargs: dict[str, Any]
+    normalize_critic: bool = False
 
     @property
     def needs_torch(self) -> bool:
         return bool(self.images or self.lstm_size or self.trunk)
+
+    @property
+    def critic_has_hidden_layers(self) -> bool:
+        """Of its own, that is."""
+        return bool(self.critic and self.hidden and not self.shared)
 
     def observation_codec(self) -> ObservationCodec:
         return ObservationCodec(self.observation_space, self.images, self.mask_source)
@@ -67,6 +73,7 @@ class Architecture:
         parts += ["your trunk"] * bool(self.trunk) + [f"lstm {self.lstm_size}"] * bool(self.lstm_size)
         dense = f"{'x'.join(map(str, self.hidden))} {self.activation}" if self.hidden else "linear"
         parts.append(dense if self.bias else "table")
+        parts += ["normalised critic"] * self.normalize_critic
         parts += [f"action_mask from {self.mask_source}"] * bool(self.mask_source)
         return ", ".join(parts)
 
@@ -81,7 +88,8 @@ def _outline(space: Any, name: str) -> Any:
     ]
 
 
-def design(job: Job, task: Task) -> Architecture:
+def design(job: Job, task: Task, source: Architecture | None = None) -> Architecture:
+    """`source` is the network of `init_from`. It settles what `algorithm: auto` may have chosen for that run."""
     network, method = job.network, job.method
     leaves = leaves_of(task.observation_space, "observation")
     layouts = {} if network.kind == "mlp" else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
@@ -107,17 +115,23 @@ def design(job: Job, task: Task) -> Architecture:
     lstm_size = (network.lstm_size or 64) if network.kind == "lstm" else 0
     # A trunk is expensive enough to share; small dense networks learn better apart.
     shared = bool(images or lstm_size or network.trunk) if network.shared == "auto" else network.shared
+    shared = shared and method.has_critic and not method.separate_critic
+    activation = source.activation if source else "relu" if images else "tanh"
+    normalize_critic = bool(source and source.normalize_critic)
+    if network.normalize_critic != "auto":
+        normalize_critic = network.normalize_critic
     return Architecture(
         observation_space=task.observation_space,
         action_space=task.action_space,
         mask_source=task.mask_source,
         images=images,
         hidden=hidden,
-        activation=("relu" if images else "tanh") if network.activation == "auto" else network.activation,
+        activation=activation if network.activation == "auto" else network.activation,
         bias=not table,
         critic=method.has_critic,
-        shared=shared and method.has_critic and not method.separate_critic,
+        shared=shared,
         lstm_size=lstm_size,
         trunk=network.trunk,
         trunk_kwargs=network.trunk_kwargs,
+        normalize_critic=normalize_critic,
     )

@@ -1,12 +1,13 @@
 """Dense layers. For small ones NumPy is about three times as fast as torch, and starts 1 s sooner."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_cluster.envs.observations import Features
+from rl_cluster.maths.optimizers import MatrixPlace
 from rl_cluster.networks.architecture import Architecture
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -15,6 +16,13 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 # Each activation's derivative, from its output.
 DERIVATIVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 1 - y * y, "relu": lambda y: y > 0}
+# Keeps the rows of a normalised layer finite, and lets those that are nearly 0 stay small.
+NORM_EPSILON = 1e-2
+
+
+def normalised_relu(values: Any) -> Any:
+    """ReLU after scaling each row to a root mean square of 1, for NumPy arrays and torch tensors alike."""
+    return (values * ((values * values).mean(-1)[:, None] + NORM_EPSILON) ** -0.5).clip(min=0)
 
 
 class Memory(NamedTuple):
@@ -39,6 +47,11 @@ class DenseShape:
             layers.append((flat[start:middle].reshape(inputs, outputs), flat[middle:end] if self.bias else None))
             start = end
         return layers
+
+    def hidden_matrices(self, start: int) -> list[MatrixPlace]:
+        """Those between two hidden layers, if these layers' weights begin at `start`."""
+        starts = accumulate(((inputs + self.bias) * outputs for inputs, outputs in self.pairs), initial=start)
+        return [MatrixPlace(begin, *pair) for begin, pair in zip(starts, self.pairs, strict=False)][1:-1]
 
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
         """Orthogonal initialisation with zero biases. A tabular policy, which has no bias, starts at zero."""
@@ -101,7 +114,10 @@ class DenseTower:
                 np.matmul(ones, output_gradients, out=bias)
             if depth:
                 output_gradients = np.dot(output_gradients, self.layers[depth][0].T)
-                output_gradients *= self.derivative(self.tracked[depth])
+                self._through_activation(output_gradients, depth)
+
+    def _through_activation(self, gradients: np.ndarray, depth: int) -> None:
+        gradients *= self.derivative(self.tracked[depth])
 
     def tangent(self, direction: np.ndarray) -> np.ndarray:
         """The Jacobian-vector product: how the last tracked outputs change as the weights move along `direction`."""
@@ -110,3 +126,32 @@ class DenseTower:
             carried = (change * self.derivative(self.tracked[depth])) @ self.layers[depth][0] if depth else 0
             change = self.tracked[depth] @ matrix + carried + (0 if bias is None else bias)
         return change
+
+
+class NormalisedTower(DenseTower):
+    """A critic whose activation is `normalised_relu`. It keeps learning while its targets move."""
+
+    def forward(self, vector: np.ndarray, raw: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, None]:
+        normalised: list[tuple[np.ndarray, np.ndarray]] = []
+
+        def activation(values: np.ndarray) -> np.ndarray:
+            scales = 1 / np.sqrt(_row_means(values, values) + NORM_EPSILON)
+            values *= scales
+            normalised.append((values, scales))
+            return np.maximum(values, 0)
+
+        values = run_dense(self.layers, vector, activation)
+        if track:
+            self.tracked, self._normalised = values, normalised
+        return values[-1], None
+
+    def _through_activation(self, gradients: np.ndarray, depth: int) -> None:
+        values, scales = self._normalised[depth - 1]
+        gradients *= values > 0
+        gradients -= values * _row_means(gradients, values)
+        gradients *= scales
+
+
+def _row_means(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of the product, as a column."""
+    return np.vecdot(first, second)[:, None] / first.shape[1]

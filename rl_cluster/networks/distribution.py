@@ -4,7 +4,7 @@ Its parameters, for each row, are the logits, the means and the log standard dev
 """
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,16 @@ class Exploration(NamedTuple):
 
     epsilon: float = 0.0
     temperature: float = 0.0
+
+
+class Noise(Protocol):
+    """The part of NumPy's Generator that actions are sampled with."""
+
+    def gumbel(self, *, size: Any) -> Any: ...
+
+    def standard_normal(self, size: Any, dtype: Any) -> Any: ...
+
+    def random(self, size: Any) -> Any: ...
 
 
 class Distribution:
@@ -71,7 +81,7 @@ class Distribution:
     def mode(self) -> np.ndarray:
         return self._rows(self.logits, self.means)
 
-    def sample(self, rng: np.random.Generator, exploration: Exploration | None = None) -> np.ndarray:
+    def sample(self, rng: Noise, exploration: Exploration | None = None) -> np.ndarray:
         logits, numbers = self.logits, self.means
         if self.groups:
             noise = rng.gumbel(size=logits.shape)

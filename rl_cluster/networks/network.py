@@ -7,8 +7,9 @@ import numpy as np
 from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.errors import JobError
+from rl_cluster.maths.optimizers import MatrixPlace
 from rl_cluster.networks.architecture import Architecture
-from rl_cluster.networks.dense import DenseTower, Memory
+from rl_cluster.networks.dense import DenseTower, Memory, NormalisedTower
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.normaliser import Normaliser
 
@@ -42,15 +43,19 @@ class Network:
         self.normaliser = Normaliser(self.observations)
         heads = [self.actions.outputs + architecture.shared] + [1] * (architecture.critic and not architecture.shared)
         self.towers: list[Any]
+        normalised = [False, architecture.normalize_critic]
         if use_torch or architecture.needs_torch or device != "cpu":
             from rl_cluster.networks.torch_tower import TorchTower
 
             self.towers = [
-                TorchTower(architecture, self.normaliser, outputs, device, workdir, seed + i)
+                TorchTower(architecture, self.normaliser, outputs, device, workdir, seed + i, normalised[i])
                 for i, outputs in enumerate(heads)
             ]
         else:
-            self.towers = [DenseTower(architecture, self.observations.width, outputs) for outputs in heads]
+            self.towers = [
+                (NormalisedTower if normalised[i] else DenseTower)(architecture, self.observations.width, outputs)
+                for i, outputs in enumerate(heads)
+            ]
         self.size = sum(tower.size for tower in self.towers) + self.actions.numbers
         if self.size > MAX_WEIGHTS:
             raise JobError(f"the network has {self.size:,} weights; the limit is {MAX_WEIGHTS:,}")
@@ -65,7 +70,7 @@ class Network:
         rng, weights = np.random.default_rng(self.seed), np.full(self.size, log_std, np.float32)
         gains = [
             np.r_[np.full(self.actions.outputs, 0.01), np.ones(int(self.architecture.shared))],
-            np.ones(1),
+            np.zeros(1) if self.architecture.normalize_critic else np.ones(1),
         ]
         for tower, place, gain in zip(self.towers, self._places, gains, strict=False):
             weights[place] = tower.initial(rng, gain)
@@ -77,6 +82,13 @@ class Network:
         for tower, place in zip(self.towers, self._places, strict=False):
             mask[place] = tower.frozen()
         return mask
+
+    def hidden_matrices(self) -> list[MatrixPlace]:
+        """A tower's dense layers come last in its weights."""
+        towers = zip(self.towers, self._places, strict=False)
+        return [
+            matrix for tower, place in towers for matrix in tower.shape.hidden_matrices(place.stop - tower.shape.size)
+        ]
 
     def load(self, weights: np.ndarray) -> None:
         if len(weights) != self.size:
@@ -91,6 +103,11 @@ class Network:
         self.weights[part] += change
         for tower in self.towers:
             tower.refresh()
+
+    def rescale_values(self, scale: float, shift: float) -> None:
+        """Makes a critic that has layers of its own say `scale` times as much, plus `shift`, by its last layer."""
+        self.weights[-1 - self.architecture.hidden[-1] :] *= scale
+        self.move(np.array([shift], np.float32), slice(-1, None))
 
     def forward(
         self,

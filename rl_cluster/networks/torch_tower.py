@@ -9,7 +9,7 @@ from torch import Tensor
 from rl_cluster.envs.observations import VECTOR, Features
 from rl_cluster.errors import JobError
 from rl_cluster.networks.architecture import Architecture
-from rl_cluster.networks.dense import ACTIVATIONS, DenseShape, Memory, run_dense
+from rl_cluster.networks.dense import ACTIVATIONS, DenseShape, Memory, normalised_relu, run_dense
 from rl_cluster.networks.normaliser import Normaliser, standardised
 from rl_cluster.networks.trunks import Trunk
 
@@ -28,6 +28,7 @@ class TorchTower:
         device: str,
         workdir: str,
         seed: int,
+        normalised: bool = False,
     ) -> None:
         if device == "cuda":
             require_cuda()
@@ -44,8 +45,8 @@ class TorchTower:
         }
         self.state_size = self.trunk.state_size
         self.shape = DenseShape([self.trunk.width, *architecture.hidden, outputs], architecture.bias)
-        self.activation = getattr(torch, architecture.activation)
-        self._host_activation = ACTIVATIONS[architecture.activation]
+        self.activation = normalised_relu if normalised else getattr(torch, architecture.activation)
+        self._host_activation = normalised_relu if normalised else ACTIVATIONS[architecture.activation]
         self.tensors = [
             *self.trunk.parameters(),
             *(b for b in self.trunk.buffers() if b.dtype == torch.float32),

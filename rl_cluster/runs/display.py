@@ -43,7 +43,7 @@ class Display:
         self._marks: deque[tuple[float, int]] = deque(maxlen=40)
         self._printed_at, self._printed_steps = 0.0, 0
         self._live = None
-        self._print(heading(plan))
+        self._print(heading(plan) + (f"\n{plan.announcement}" if plan.announcement else ""))
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from rich.console import Console
             from rich.live import Live

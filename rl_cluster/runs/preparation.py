@@ -18,6 +18,7 @@ from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
 from rl_cluster.runs.callbacks import found_callbacks
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint
+from rl_cluster.runs.choosing import as_chosen_before, settled, with_step_cost
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.saved_policy import with_trunk
 from rl_cluster.training.messages import Snapshot, Steering
@@ -39,17 +40,20 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     """A new run."""
     job.require_variables()
     _check_device(job)
+    source = load_checkpoint(Path(job.init_from)) if job.init_from else None
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
-        architecture = design(job, task)
+        job, choice, announcement = settled(job, task)
+        architecture = design(job, task, source and source.architecture)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)
         found_callbacks(job)
     _check_network(job, network)
-    plan = Plan(job, task, architecture, network.actor.stop, first_env_index, test)
-    if not job.init_from:
+    plan = Plan(
+        job, task, architecture, network.actor.stop, first_env_index, test, choice=choice, announcement=announcement
+    )
+    if not source:
         return Prepared(*_with_digests(plan, Snapshot(network.initial_weights(job.network.log_std), {})), [])
-    source = load_checkpoint(Path(job.init_from))
     _check_same_network(source.architecture, plan)
     stale = {"rewards", "advantages"} | (set() if job.method.normalize_returns else {"returns"})
     statistics = without(source.snapshot.statistics, stale)
@@ -67,6 +71,9 @@ def _check_network(job: Job, network: Network) -> None:
     faults = {
         "network.activation would be ignored: this network has no hidden layer": (
             given.activation != "auto" and not network.architecture.hidden
+        ),
+        "network.normalize_critic needs a critic with hidden layers of its own": (
+            given.normalize_critic is True and not network.architecture.critic_has_hidden_layers
         ),
         f"network.log_std would be ignored: {name} samples no continuous action here": (
             given.log_std != NetworkSettings().log_std and not (network.actions.numbers and job.method.samples_actions)
@@ -109,6 +116,8 @@ def stored_job(path: Path, overrides: dict[str, Any], trains: bool = True) -> Jo
     if not (path / JOB).is_file():
         raise JobError(f"{path} is not a run folder: it has no {JOB}")
     stored = read_settings(path / JOB)
+    # A key of the network that is newer than the run was left to `auto`.
+    stored["network"] = {"normalize_critic": "auto"} | (stored.get("network") or {})
     if not trains:
         stored = _for_playing(stored, overrides)
     settings = with_overrides(stored, overrides)
@@ -176,7 +185,7 @@ def stored_plan(job: Job, checkpoint: Checkpoint, first_env_index: int, options:
         architecture.check_fits(task)
         network = Network(architecture, job.workdir)
     network.load(checkpoint.snapshot.weights)
-    return Plan(job, task, architecture, network.actor.stop, first_env_index)
+    return Plan(with_step_cost(job, task), task, architecture, network.actor.stop, first_env_index)
 
 
 def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoint) -> Plan:
@@ -208,7 +217,10 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     """`given` names the keys that the user has set for this resume. None: a sweep resumes its trial."""
     job.require_variables()
     _check_device(job)
-    plan, checkpoint = reopen(path, job, first_env_index)
+    plan, checkpoint = reopen(path, as_chosen_before(job, path), first_env_index)
+    if job.algorithm == plan.job.algorithm == "auto":  # Ray Tune has brought a checkpoint, but not its job.
+        plan = dataclasses.replace(plan, job=settled(plan.job, plan.task)[0])
+    job = plan.job
     if plan.architecture.shared and job.method.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]

@@ -98,8 +98,9 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
                 print(f"{unset[0]} is not set here, so the cluster will check the environment")
             elif design:
                 from rl_cluster.sweeps.checking import check_environments
+                from rl_cluster.sweeps.choices import Choices
 
-                check_environments(design)
+                check_environments(design, Choices())
             else:
                 prepare(job.model_copy(update={"gpus_per_worker": 0}))
     except (JobError, RunFailed) as error:

@@ -6,13 +6,15 @@ from typing import Any
 from rl_cluster.errors import RunFailed, import_extra
 from rl_cluster.job import Job
 from rl_cluster.runs.preparation import prepare
+from rl_cluster.sweeps.choices import Choices
 from rl_cluster.sweeps.design import Design
 
 
-def check_environments(design: Design) -> list[Any]:
+def check_environments(design: Design, choices: Choices) -> list[Any]:
     """Checks each environment and network in the design, and returns the environments' specs.
 
-    An environment that crashes is left to fail as a trial, so that the other trials still run.
+    `choices` gains what it lacks. An environment that crashes is left to fail as a trial, so that the other
+    trials still run.
     """
 
     def structure(job: Job) -> str:
@@ -25,7 +27,8 @@ def check_environments(design: Design) -> list[Any]:
     specs, crashes = [], []
     for job in {structure(job): job for job in design.jobs}.values():
         try:
-            plan = prepare(job.model_copy(update={"gpus_per_worker": 0})).plan
+            plan = prepare(choices.with_step_cost(job).model_copy(update={"gpus_per_worker": 0})).plan
+            choices.add(job, plan)
             specs += [plan.task.spec, plan.for_evaluation().task.spec]
         except RunFailed as error:
             crashes.append(error)

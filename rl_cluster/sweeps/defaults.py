@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from rl_cluster.job import Job
+from rl_cluster.job_file import filled
 from rl_cluster.job_loading import make_job
 from rl_cluster.methods.table import METHODS, method_class
 
@@ -22,17 +24,6 @@ def differences(settings: Settings, defaults: Settings) -> Settings:
     return found
 
 
-def filled(settings: Settings, defaults: Settings) -> Settings:
-    """`settings`, with a default for each key, at any depth, that is missing or null."""
-    result = dict(settings)
-    for key, default in defaults.items():
-        if result.get(key) is None:
-            result[key] = default
-        elif isinstance(result[key], dict) and isinstance(default, dict):
-            result[key] = filled(result[key], default)
-    return result
-
-
 def defaults_of(settings: Settings, table: Settings) -> Settings:
     """From a table of defaults, those of the method that `settings` name."""
     name = str(settings.get("algorithm") or table["algorithm"])
@@ -42,7 +33,7 @@ def defaults_of(settings: Settings, table: Settings) -> Settings:
 
 
 def _todays_table() -> Settings:
-    bare = make_job({"env": "any"})
+    bare = make_job({"env": "any", "algorithm": "a3c"})
     # The default of `workers` depends on the machine, so the sweep's job.yaml stores it instead.
     left_out = (*bare.method.job_keys(), "env", "algorithm", "workers", "workdir")
     common = {key: value for key, value in bare.settings().items() if key not in left_out}
@@ -52,7 +43,12 @@ def _todays_table() -> Settings:
         kind = method_class({"algorithm": name, "baseline": baseline})
         return common | kind.job_defaults | {key: kind.model_fields[key].default for key in kind.job_keys()}
 
-    table = {"algorithm": bare.algorithm, "stop": {"steps": steps}, "tune": TUNE_DEFAULTS, "job": common}
+    table = {
+        "algorithm": Job.model_fields["algorithm"].default,
+        "stop": {"steps": steps},
+        "tune": TUNE_DEFAULTS,
+        "job": common,
+    }
     methods = {name: method(name) for name in METHODS} | {"reinforce with critic": method("reinforce", "critic")}
     return json.loads(json.dumps(table | {"methods": methods}))  # So that it equals a table read from sweep.json.
 

@@ -9,10 +9,10 @@ from pydantic import Field, ValidationError, model_validator
 
 from rl_cluster.errors import JobError
 from rl_cluster.job import Count, Integer, Job, Number, Positive, Section, Steps, WorkerRange, refuse
-from rl_cluster.job_file import PYTHON_OBJECT, explain, plain, with_overrides
+from rl_cluster.job_file import PYTHON_OBJECT, explain, filled, plain, with_overrides
 from rl_cluster.job_loading import make_job
 from rl_cluster.secrecy import remember_literals, shown
-from rl_cluster.sweeps.defaults import Defaults, filled
+from rl_cluster.sweeps.defaults import Defaults
 from rl_cluster.sweeps.identity import ENVIRONMENT, environment_of, evaluation_environment_of, point_identity
 
 MAX_TRIALS = 10_000

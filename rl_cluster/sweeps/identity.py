@@ -38,7 +38,8 @@ def _without_later_defaults(settings: Settings, first: Settings, defaults: Setti
 def point_identity(job: Job, values: Settings, ranges: Settings, defaults: Defaults) -> str:
     """The same for any two spellings of what a point of the grid trains."""
     settings = plain(job)
-    settings["network"]["log_std"] = job.network.log_std  # Release 0.1.0 wrote it beside init_from too.
+    if job.algorithm != "auto":
+        settings["network"]["log_std"] = job.network.log_std  # Release 0.1.0 wrote it beside init_from too.
     settings = _without_later_defaults(settings, defaults_of(settings, FIRST_DEFAULTS), defaults.of(settings))
     settings["wrappers"] = [
         {key: value for key, value in spelt.items() if key in ("name", "kwargs", *wrapper.model_fields_set)}
@@ -62,6 +63,14 @@ def environment_of(settings: Settings) -> str:
     # Only on Atari does the back end change the task; elsewhere it steps the same environment faster.
     preprocessing = settings.get("backend") if str(settings["env"]).startswith("ALE/") else None
     return _digest([[settings.get(key) for key in ENVIRONMENT[:-1]], preprocessing, scored_per_step])
+
+
+def question_of(job: Job, environment: str) -> str:
+    """The same for jobs that get one answer from `auto`, whatever their budgets and the numbers in their keys."""
+    network, method = job.network, job.method
+    shape = [network.kind, network.hidden == [], network.shared, network.image_layout, bool(network.trunk)]
+    keys = [sorted(method.model_fields_set), method.rollout_steps == "auto", method.separate_critic]
+    return _digest([environment, job.step_cost, bool(job.init_from), shape, keys])
 
 
 def evaluation_environment_of(job: Job) -> str:

@@ -159,7 +159,7 @@ def write_ranking(sweep: Sweep, rows: list[Row]) -> None:
     for name, row in best.items():
         # The row's values have their secrets masked, so the job is made from the configuration.
         winner = next(item for item in sweep.configurations if item.number == row["configuration"])
-        sweep.write_job(sweep.path / name, plain(sweep.job(winner)))
+        sweep.write_job(sweep.path / name, plain(sweep.settled_job(winner)))
     for stale in [*sweep.path.glob(BEST), *sweep.path.glob("best-[0-9]*.yaml")]:
         if stale.name not in best:
             stale.unlink()

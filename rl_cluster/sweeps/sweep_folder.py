@@ -12,6 +12,7 @@ from rl_cluster.runs.files import as_json, read_json, write_atomically, write_se
 from rl_cluster.runs.run_folder import JOB, SUMMARY
 from rl_cluster.runs.storage import movable
 from rl_cluster.secrecy import redacted
+from rl_cluster.sweeps.choices import Choices
 from rl_cluster.sweeps.defaults import Defaults, differences
 from rl_cluster.sweeps.design import Design, Values, checked_tune
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
@@ -158,6 +159,7 @@ class Sweep:
             refuse_changed_variables(design, path)
         earlier = _stored_digests(path) if path else {}
         self._digests = earlier | value_digests([job.environments() for job in design.jobs], earlier)
+        self.choices = Choices(**read_json(path / INDEX).get("choices", {})) if path else Choices()
         self._points = {point.identity: point for point in design.points}
         self._jobs: dict[Configuration, Job] = {}
         self._outcomes: dict[str, dict[str, Outcome]] = {}
@@ -217,6 +219,11 @@ class Sweep:
             self._jobs[configuration] = self.design.job(self.values(configuration))
         return self._jobs[configuration]
 
+    def settled_job(self, configuration: Configuration, seed: int | None = None) -> Job:
+        """The job as a trial runs it, with the sweep's choices."""
+        job = self.design.job(self.values(configuration), seed)
+        return self.choices.applied(job, self._points[configuration.point].jobs[0])
+
     def rung_trials(self, configuration: Configuration, milestone: int | None) -> list[RungTrial]:
         return [RungTrial(configuration, seed, milestone) for seed in self.design.seeds]
 
@@ -244,7 +251,7 @@ class Sweep:
     def save_index(self) -> None:
         index = {"format": FORMAT, "configurations": list(map(vars, self._index))}
         index |= {"variable_digests": self._digests} if self._digests else {}
-        content = as_json(index | {"defaults": self.design.defaults.table})
+        content = as_json(index | {"choices": vars(self.choices), "defaults": self.design.defaults.table})
         write_atomically(self.path / INDEX, content, mode_of_copy(self.design.settings))  # A drawn value may be secret.
 
     def save_job(self) -> None:

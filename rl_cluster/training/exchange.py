@@ -38,7 +38,7 @@ def exchange(worker: Worker, send: Callable[[Push], None], clock: Callable[[], f
         # With a push in flight the round trip cannot be timed, so now and then one is waited for.
         if not (in_flight := overlaps and pushes % PROBE_EVERY != 0):
             reply = yield
-            round_trips.append(clock() - sent)
+            round_trips.append(clock() - sent - reply.held_seconds)
             timed = may_overlap and len(round_trips) == round_trips.maxlen
             overlaps = timed and median(round_trips) > max(QUICK_SECONDS, usual_work / 8)
         waited = clock() - worked

@@ -14,9 +14,6 @@ from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.team import POLL_SECONDS
 from rl_cluster.training.worker import Worker
 
-# In simulated time, learning from a sample once costs this fraction of an environment step.
-SAMPLE_EFFORT = 0.15
-
 
 class LocalTeam:
     """Workers take turns. Each push takes a seeded, simulated time, which gives staleness as on a cluster."""
@@ -67,7 +64,7 @@ class LocalTeam:
             self._ready += self.server.push(push).items()
 
     def _send(self, push: Push) -> None:
-        effort = 1 + push.stats.steps + SAMPLE_EFFORT * push.contribution.samples
+        effort = 1 + push.stats.steps
         heapq.heappush(self._in_flight, (self._now + effort * self._rng.lognormal(0, 0.2), push.worker, push))
 
     def reject_target(self) -> None:

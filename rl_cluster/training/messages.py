@@ -46,6 +46,7 @@ class Reply:
     assignment: Any = None  # What the learner wants of this worker in particular.
     settings: dict[str, Any] = field(default_factory=dict)  # The method's keys that callbacks have changed.
     env_calls: dict[int, str] = field(default_factory=dict)  # Those that the worker has not been sent, by their place.
+    held_seconds: float = 0.0  # For how long the server kept it back, because the learner was behind.
 
 
 @dataclass

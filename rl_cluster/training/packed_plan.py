@@ -37,10 +37,12 @@ def pack_with(dumps: Callable[[Any], bytes], plan: Plan) -> PackedPlan:
 
 
 @contextlib.contextmanager
-def unpacked_in(workdir: str, packed: PackedPlan) -> Iterator[Plan]:
+def unpacked_in(workdir: str, packed: PackedPlan, is_server: bool = False) -> Iterator[Plan]:
     sys.path += [entry for entry in packed.import_path if entry not in sys.path]
     with working_in(workdir):
         plan = pickle.loads(packed.plan)
         plan = dataclasses.replace(plan, job=plan.job.model_copy(update={"workdir": workdir}))
-        with compute_threads(plan.job, plan.architecture.needs_torch):
+        # A synchronous learner keeps its threads, on which its results depend to the bit.
+        paces_workers = is_server and plan.job.method.asynchronous and plan.regime.paced
+        with compute_threads(plan.job, plan.architecture.needs_torch, paces_workers):
             yield plan

@@ -1,6 +1,7 @@
 """A job made concrete for its environment: what every worker and the server start from."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,7 @@ from rl_cluster.networks.architecture import Architecture
 
 MOST_ENVS = 32
 MOST_IMAGE_ENVS = 16
-# Past either, more copies of a simulator would only delay the first update.
-SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
-# A simulator whose step takes less is cheap. Timings vary, so only that class counts, with a typical cost for it.
-CHEAP_STEP_SECONDS = 1e-3
+# For a simulator whose steps are cheap. Timings vary, so only that class counts, with a typical cost for it.
 TYPICAL_SECONDS = {"acting": 5e-5, "plain step": 1.5e-5, "vector step": 1e-6, "worthwhile push": 9e-3}
 CLOSE_SECONDS = 10.0  # For a process to close its environments.
 
@@ -29,6 +27,8 @@ class Plan:
     test: tuple[Job, Task] | None = None  # Where evaluation has an environment of its own.
     tested_values: str = ""  # Digests of the test environment's variables. Scores compare only while it is the same.
     env_calls: tuple[str, ...] = ()  # In a plan to evaluate a stored run: what its callbacks did to its environment.
+    choice: dict[str, Any] | None = None  # In a new run: what `algorithm: auto` would set, if the job did not.
+    announcement: str | None = None  # Of that choice and its reasons, for the user.
 
     def for_evaluation(self) -> "Plan":
         return replace(self, job=self.test[0], task=self.test[1], test=None) if self.test else self
@@ -40,11 +40,13 @@ class Plan:
 
     @property
     def most_envs(self) -> int:
-        """How many environments one process should hold at most."""
+        """How many environments an evaluator should hold at most."""
+        return self._most_envs(self.task.step_cost)
+
+    def _most_envs(self, step_cost: str) -> int:
         if self.job.envs_per_worker != "auto":
             return self.job.envs_per_worker
-        slow = self.task.step_seconds > SLOW_STEP_SECONDS or self.task.start_seconds > SLOW_START_SECONDS
-        if slow and self.task.backend == "plain":  # A fast back end's start is mostly paid once, not for each copy.
+        if step_cost == "expensive" and self.task.backend == "plain":
             return 1
         return MOST_IMAGE_ENVS if self.architecture.images else MOST_ENVS
 
@@ -53,22 +55,25 @@ class Plan:
         job = self.job
         if job.envs_per_worker != "auto":
             return job.envs_per_worker
-        return min(job.method.envs_per_worker(job.worker_range[0]), self.most_envs)
+        wanted = job.method.envs_per_worker(job.worker_range[1], job.step_cost == "cheap")
+        return min(wanted, self._most_envs(job.step_cost))
 
     @property
     def workload(self) -> Workload:
-        (fewest, most), envs = self.job.worker_range, self.envs_per_worker
-        if most == 1 or self.architecture.needs_torch or self.task.step_seconds > CHEAP_STEP_SECONDS:
-            return Workload(fewest, envs)
+        workload = Workload(self.job.worker_range[1], self.envs_per_worker, self.job.step_cost == "cheap")
+        if workload.workers == 1 or self.architecture.needs_torch or not workload.cheap_steps:
+            return workload
         step = TYPICAL_SECONDS["plain step" if self.task.backend == "plain" else "vector step"]
-        return Workload(fewest, envs, TYPICAL_SECONDS["worthwhile push"] / (TYPICAL_SECONDS["acting"] + envs * step))
+        seconds = TYPICAL_SECONDS["acting"] + workload.envs_per_worker * step
+        return workload._replace(worthwhile_steps=TYPICAL_SECONDS["worthwhile push"] / seconds)
 
     @property
-    def first_regime(self) -> Regime:
-        return self.job.method.regime(self.workload, self.job.worker_range[0])
+    def regime(self) -> Regime:
+        return self.job.method.regime(self.workload)
 
     def setup(self, rng: np.random.Generator) -> Setup:
-        return Setup(self.architecture, self.actor_size, self.job.workdir, self.workload, rng)
+        job = self.job
+        return Setup(self.architecture, self.actor_size, job.workdir, self.workload, rng, job.gpus_per_worker > 0)
 
     def env_index(self, worker: int) -> int:
         """The index of a worker's first environment. Evaluation counts as the worker after the last."""

@@ -65,8 +65,11 @@ class Progress:
     @property
     def fraction(self) -> float:
         """How much of the budget of steps or seconds is spent."""
-        stop = self.job.stop
-        return min(1.0, max(self.steps / (stop.steps or math.inf), self.seconds / (stop.seconds or math.inf)))
+        return min(1.0, max(self.fraction_of_steps, self.seconds / (self.job.stop.seconds or math.inf)))
+
+    @property
+    def fraction_of_steps(self) -> float:
+        return min(1.0, self.steps / (self.job.stop.steps or math.inf))
 
     def add(self, stats: WorkerStats, staleness: int | None) -> None:
         self.counts["steps"] += stats.steps
@@ -125,7 +128,7 @@ class Progress:
             return target["key"]
         if self._stopped:
             return "callback"
-        if stop.steps and self.steps >= stop.steps:
+        if self.steps >= min(stop.steps or math.inf, stop.pause_steps or math.inf):
             return "steps"
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
 

@@ -13,7 +13,7 @@ from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, NonFinite, RunFailed
 from rl_cluster.maths.moments import merged
 from rl_cluster.methods.base import Context, Metrics, Regime
-from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering, WorkerStats
+from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
 from rl_cluster.training.snapshotter import Snapshotter
@@ -33,12 +33,11 @@ class Member:
     pushes: int = 0
     episodes: int = 0
     env_calls_sent: int = 0
-    unlearned: WorkerStats | None = None  # A rollout whose contribution is still to come.
     moved_at: float = field(default_factory=awake_time)
 
 
 class ParameterServer:
-    """Calls that can end a synchronous round return the replies that are now due, by worker.
+    """Calls that can end a synchronous round or a learner's step return the replies that are now due, by worker.
 
     If it is given `in_background`, a learner with a clock of its own takes its steps there, and whoever runs one passes
     its outcome to `stepped`. Otherwise the learner takes all the steps that are due before a call returns.
@@ -71,8 +70,10 @@ class ParameterServer:
         self._assignments: dict[int, Any] = {}
         self._gathered: list[Push] = []  # Waiting to go to the learner.
         self._received: list[Push] = []  # With the learner, and waiting for its next step.
-        self._held: dict[int, Push] = {}  # Synchronous methods: this round's pushes, unanswered.
+        self._held: dict[int, Push] = {}  # Synchronous methods: this turn's pushes, unanswered.
+        self._round: list[Push] = []  # Those of the round's earlier turns, if it has too few workers for one.
         self._paused: set[int] = set()  # Synchronous methods: workers whose reply awaits the update or the driver.
+        self._ahead: dict[int, float] = {}  # Asynchronous methods: workers that wait for the learner, and since when.
 
     @property
     def version(self) -> int:
@@ -93,9 +94,10 @@ class ParameterServer:
         if self._member(worker, incarnation):
             del self.members[worker]
             self._paused.discard(worker)
+            self._ahead.pop(worker, None)
             if self._held.pop(worker, None):
                 self.progress.counts["gradients_dropped"] += 1
-        return self._close_round()
+        return self._close_round() | self._pace()
 
     def heartbeat(self, worker: int, incarnation: int, stuck_seconds: float) -> bool:
         """Returns whether the worker should stop."""
@@ -109,42 +111,66 @@ class ParameterServer:
 
     def push(self, push: Push) -> dict[int, Reply]:
         counts, member = self.progress.counts, self._member(push.worker, push.incarnation)
-        if self.stop_reason:
+        if self._is_over:
             return {push.worker: self._reply(push.worker, push.incarnation)}
         counted = push.contribution.payload is not None or push.fault is not None
         counts["gradients_pushed"] += counted
         if not member or push.sequence <= member.sequence or push.generation != self.generation:
             # From a replaced worker, a repeat, or from before a rollback.
             counts["gradients_dropped"] += counted
-            waits = member and (push.worker in self._held or push.worker in self._paused)
+            waits = member and push.worker in {*self._held, *self._paused, *self._ahead}
             return {} if waits else {push.worker: self._reply(push.worker, push.incarnation)}
         member.sequence, member.moved_at = push.sequence, awake_time()
         if counted:  # A worker has not shown that it is healthy until it has learned from what it played.
             member.pushes += 1
-            member.episodes += len(push.stats.episodes) + len(member.unlearned.episodes if member.unlearned else ())
+            member.episodes += len(push.stats.episodes)
         self._incidents += push.stats.incidents
         self._env_calls_made = max(self._env_calls_made, push.stats.env_calls_made)
         if not self.method.asynchronous:
             self._held[push.worker] = push
             return self._close_round()
-        if member.unlearned:  # Counted only now, so that the run does not end before the rollout has had its say.
-            self.progress.add(member.unlearned, None)
-        member.unlearned = None if counted else push.stats
         if counted:
             self._gather(push)
         else:
+            self.progress.add(push.stats, None)
             self._absorb([push])
+        self._ahead[push.worker] = awake_time()
         self._learn()
         self._review()
-        return {push.worker: self._reply(push.worker, push.incarnation)}
+        return self._pace()
+
+    @property
+    def _is_over(self) -> bool:
+        """The budget can run out during the learner's step, whose result still counts."""
+        return bool(self.stop_reason or (self._is_stepping and self.progress.stop_reason()))
+
+    def _pace(self) -> dict[int, Reply]:
+        """While a paced learner steps, only as many workers go on as its next batch needs, the longest waiting first.
+
+        More would only make the experience stale, and fill the server's memory.
+        """
+        count = len(self._ahead)
+        if self._ahead and self._is_stepping and (regime := self._regime()).paced and not self._is_over:
+            count = regime.pushes_per_update - len(self._gathered) - (self._live_workers() - len(self._ahead))
+        replies = {}
+        for worker in list(self._ahead)[: max(0, count)]:
+            replies[worker] = self._reply(worker, self.members[worker].incarnation)
+            replies[worker].held_seconds = awake_time() - self._ahead.pop(worker)
+        return replies
 
     def _close_round(self) -> dict[int, Reply]:
-        if not self._held or self._held.keys() != self.members.keys():
+        if not (self._held or self._round) or self.members.keys() - self._held.keys() - self._paused:
             return {}
-        held, self._held = self._held, {}
-        for worker in sorted(held):
-            self._gather(held[worker])
+        held, self._held, regime = self._held, {}, self._regime()
+        self._round += [held[worker] for worker in sorted(held)]
         self._paused |= held.keys()
+        size = regime.pushes_per_update if regime.paced else len(self._round)
+        if (missing := size - len(self._round)) > 0:  # Those who are there stand in for absent workers.
+            return self._resume(sorted(self._paused)[:missing])
+        pushes, self._round = self._round, []
+        self.progress.counts["gradients_dropped"] += len(pushes[size:])  # A newcomer's, which no absent worker needs.
+        for push in pushes[:size]:
+            self._gather(push)
         self._round_is_closed = True
         self._learn()
         return self._open_round()
@@ -162,8 +188,11 @@ class ParameterServer:
         awaits_driver = self._repeats and (self.snapshotter.awaits_confirmation or self.awaits_callbacks)
         if (awaits_driver or self._round_is_closed) and not self.stop_reason:
             return {}
-        paused, self._paused = self._paused, set()
-        return {worker: self._reply(worker, self.members[worker].incarnation) for worker in sorted(paused)}
+        return {} if self._round else self._resume(sorted(self._paused))
+
+    def _resume(self, workers: list[int]) -> dict[int, Reply]:
+        self._paused -= set(workers)
+        return {worker: self._reply(worker, self.members[worker].incarnation) for worker in workers}
 
     def reject_target(self) -> dict[int, Reply]:
         self.snapshotter.reject_target()
@@ -183,8 +212,7 @@ class ParameterServer:
         if push.fault or broken:
             self._fault(f"worker {push.worker}: {push.fault or 'the gradient is not finite'}", 1)
             return
-        acted = contribution.version if contribution.acted_version is None else contribution.acted_version
-        self.progress.add(push.stats, self.version - acted)
+        self.progress.add(push.stats, self.version - contribution.version)
         self.progress.add_losses(contribution.metrics)
         if self.version - contribution.version > self._regime().max_staleness:
             self.progress.counts["gradients_dropped"] += 1
@@ -224,7 +252,9 @@ class ParameterServer:
             with users_code("the learner"):
                 self.learner.method = self.method.at(context)
                 if fresh := len(self._gathered) >= enough:
-                    self._received, self._gathered = self._gathered, []
+                    exact = self.method.asynchronous and self._regime().paced and not self.stop_reason
+                    count = enough if exact else len(self._gathered)
+                    self._received, self._gathered = self._gathered[:count], self._gathered[count:]
                     self.learner.receive([push.contribution for push in self._received], context)
                 _check_state(self.learner.state)
                 if (fresh or self.version < MOST_UPDATES_PER_STEP * context.steps) and self.learner.is_due(context):
@@ -257,10 +287,12 @@ class ParameterServer:
         self._is_stepping = False
         if not self.stop_reason:  # Or else the last weights have been frozen, and must stay the last.
             self._publish(outcome)
+            if self.method.asynchronous:
+                self._review()
             self._learn()
         if self.failure:
             return self.halt("failure")
-        return self._open_round()
+        return self._open_round() | self._pace()
 
     def _publish(self, outcome: Outcome) -> None:
         if isinstance(outcome, NonFinite):
@@ -283,14 +315,15 @@ class ParameterServer:
 
     def _absorb(self, pushes: list[Push]) -> None:
         own = reduce(merged, (push.stats.statistics | push.contribution.moments for push in pushes))
-        self.statistics = self.method.merge(self.statistics, own, len(self.members))
+        self.statistics = self.method.merge(self.statistics, own)
         if rewards := self.statistics.get("rewards"):
             self.progress.rewards = self.statistics["rewards"] = rewards.at_most(REWARD_WINDOW)
 
     def _review(self) -> None:
         self.failure = self.failure or self.progress.unseen_stop_key()
         if reason := "failure" if self.failure else self.progress.stop_reason():
-            self._stop(reason)
+            if self.failure or not self._is_stepping:
+                self._stop(reason)
         else:
             # An evaluation that was asked for gets a line of metrics to itself.
             self._report(forced=self.snapshotter.review(self.weights, self.statistics, ended=False))
@@ -312,20 +345,22 @@ class ParameterServer:
     def halt(self, reason: str) -> dict[int, Reply]:
         self._stop(reason)
         held, self._held = self._held, {}
-        self.progress.counts["gradients_dropped"] += len(held)
+        self.progress.counts["gradients_dropped"] += len(held) + len(self._round)
+        self._round = []
         self._paused |= held.keys()
-        return self._release()
+        return self._release() | self._pace()
 
     def _regime(self) -> Regime:
-        return self.method.regime(self._setup.workload, len(self.members))
+        return self.method.regime(self._setup.workload)
 
     def _context(self) -> Context:
         progress = self.progress
-        return Context(self.version, self.statistics, progress.steps, len(self.members), 1 - progress.fraction)
+        remaining = 1 - progress.fraction, 1 - progress.fraction_of_steps
+        return Context(self.version, self.statistics, progress.steps, len(self.members), *remaining)
 
     def _reply(self, worker: int, incarnation: int) -> Reply:
         member, calls = self._member(worker, incarnation), self.steering.env_calls
-        stop, assignment = self.stop_reason is not None or not member, self._assignments.get(worker)
+        stop, assignment = self._is_over or not member, self._assignments.get(worker)
         reply = Reply(self.generation, self.weights, self._context(), stop, assignment, self.steering.settings)
         if member:
             reply.env_calls = {place: calls[place] for place in range(member.env_calls_sent, len(calls))}
@@ -361,7 +396,7 @@ class ParameterServer:
         """Only between the learner's steps."""
         record = self.progress.record() | {"generation": self.generation}
         # A run that starts from this snapshot has lost the pushes that now wait.
-        record["gradients_dropped"] += len(self._gathered) + len(self._received) + len(self._held)
+        record["gradients_dropped"] += len(self._gathered) + len(self._received) + len(self._held) + len(self._round)
         return Snapshot(
             self.weights,
             self.statistics,

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from rl_cluster.cores import usable_cores
 from rl_cluster.job import Job
 
 
 @contextlib.contextmanager
-def compute_threads(job: Job, needs_torch: bool) -> Iterator[None]:
+def compute_threads(job: Job, needs_torch: bool, paces_workers: bool = False) -> Iterator[None]:
     """Restores the counts afterwards: with `workers: 0` this is the user's own process."""
     count = max(1, int(job.cpus_per_worker))
     # Having freed one large block, glibc keeps smaller ones for reuse, instead of faulting in each batch's anew.
@@ -21,6 +22,8 @@ def compute_threads(job: Job, needs_torch: bool) -> Iterator[None]:
             import torch
 
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(count)
-        stack.enter_context(threadpool_limits(count))
+            # A paced learner's workers wait whenever it is behind, which leaves it their cores.
+            lent = min(usable_cores(), int(job.worker_range[1] * job.cpus_per_worker)) if paces_workers else 0
+            torch.set_num_threads(max(count, lent))
+        stack.enter_context(threadpool_limits(count, "blas" if paces_workers else None))
         yield

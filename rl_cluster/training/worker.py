@@ -13,8 +13,8 @@ from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Moments
 from rl_cluster.maths.returns import lambda_returns
 from rl_cluster.methods.base import Context, Contribution
-from rl_cluster.networks.distribution import Distribution
-from rl_cluster.rollout import Collector, Rollout
+from rl_cluster.networks.distribution import Distribution, Noise
+from rl_cluster.rollout import Collector, Episode, Rollout
 from rl_cluster.training.messages import Push, Reply, WorkerStats
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.screening import Screen
@@ -28,6 +28,7 @@ class Worker:
         self.plan, self.index, self.incarnation = plan, index, incarnation
         job = plan.job
         self.rng, learning_rng = plan.rng(generation, index, incarnation).spawn(2)
+        self.noise: Noise | None = None
         setup = plan.setup(learning_rng)
         self.network = setup.network("cuda" if job.gpus_per_worker else "cpu")
         self.rule = job.method.worker(setup, self.network)
@@ -64,11 +65,23 @@ class Worker:
         self._sequence += 1
         return Push(self.index, self.incarnation, self._sequence, reply.generation, contribution, stats, fault)
 
+    @property
+    def ended(self) -> list[Episode]:
+        return self.collector.episodes
+
     def steps(self, count: int) -> Rollout:
         return self._act(self.collector.steps, count)
 
     def episodes(self, count: int) -> Rollout:
         return self._act(self.collector.whole_episodes, count)
+
+    def restart_in_pairs(self) -> bool:
+        if self.plan.task.backend != "plain" or self.collector.batch.size < 2:
+            return False
+        seeds = self.collector.draw_seeds()
+        self.collector.restart([seeds[row // 2] for row in range(len(seeds))])
+        self._running_returns[:] = 0
+        return True
 
     def greedy_returns(self, episodes: int) -> list[float]:
         self._act(self.collector.whole_episodes, episodes, greedy=True)
@@ -77,8 +90,8 @@ class Worker:
     def _act(self, collect: Callable[..., Rollout], count: int, greedy: bool = False) -> Rollout:
         self.network.normaliser.load(self._context.statistics)
         exploration = self.rule.method.exploration_at(self._context.steps)
-        choose = Distribution.mode if greedy else partial(Distribution.sample, rng=self.rng, exploration=exploration)
-        return self._measured(collect(choose, count, exploration))
+        sample = partial(Distribution.sample, rng=self.noise or self.rng, exploration=exploration)
+        return self._measured(collect(Distribution.mode if greedy else sample, count, exploration))
 
     def _measured(self, rollout: Rollout) -> Rollout:
         """Adds the rollout to the push's stats, and returns it with the rewards and observations to learn from."""

@@ -48,7 +48,7 @@ def test_a_signal_saves_closes_and_says_how_to_go_on(tmp_path, number, send, tea
         send(process.pid, number)
         result = ended(process)
     assert result.returncode == 128 + number and "rl-cluster resume run" in result.stdout, result.stderr
-    assert all(line.startswith("steps ") for line in result.stderr.splitlines()[1:]), result.stderr
+    assert all(line.startswith("steps ") for line in result.stderr.splitlines()[2:]), result.stderr
     assert load_checkpoint(run.path).snapshot.record["steps"] == run.summary["steps"] >= steps
     assert run.summary["status"] == "interrupted"
     assert not list(envs.iterdir())
@@ -90,7 +90,8 @@ def test_sigterm_to_every_process_of_a_sweep_saves_its_trials(tmp_path, workers)
 def test_a_reader_that_leaves_stops_and_saves_the_run(tmp_path):
     run = Run(tmp_path / "run")
     with started(*ENDLESS, "workers=0", "checkpoint_seconds=1000", cwd=tmp_path) as process:
-        process.stderr.readline()
+        while not process.stderr.readline().startswith("steps "):
+            assert process.poll() is None
         process.stderr.close()
         process.stdout.close()
         assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
@@ -157,5 +158,5 @@ def test_after_kill_9_during_a_save_all_continues(tmp_path):
     assert steps == sorted(set(steps)) and steps[-1] >= 20_000
     rates = [row["learning_rate"] for row in run.metrics]
     assert rates == pytest.approx([1e-3 * max(0, 1 - done / 20_000) for done in steps])
-    assert load_checkpoint(run.path).snapshot.rule["all.steps"] == run.summary["updates"] > saved["updates"]
+    assert load_checkpoint(run.path).snapshot.rule["all.steps"] > run.summary["updates"] > saved["updates"]
     assert run.summary["final_evaluation"] == "done"

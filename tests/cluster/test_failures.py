@@ -117,7 +117,9 @@ def test_a_very_slow_simulator_trains_on_defaults(tmp_path):
 
 
 def test_a_straggler_holds_nobody_up_and_its_stale_gradients_are_dropped(tmp_path):
-    with LiveRun(tmp_path, {"step_seconds": 0.03, "slow_from": 2}, max_staleness=8, rollout_steps=16) as run:
+    with LiveRun(
+        tmp_path, {"step_seconds": 0.03, "slow_from": 2}, algorithm="a3c", max_staleness=8, rollout_steps=16
+    ) as run:
         status = run.until(lambda status: status.pushes[1] >= 3 and status.pushes[0] > 100)
     assert status.pushes[0] > 5 * status.pushes[1]
     assert max(row["staleness_max"] for row in read_metrics(tmp_path)) > 8

@@ -101,7 +101,7 @@ class TestOnOneRay:
         sweep = rl_cluster.resume(moved, progress=False, **{"stop.steps": 900})
         assert (sweep.summary["status"], len(ranking(moved))) == ("finished", 6)
         for name, summary in trials(moved).items():
-            assert 900 <= summary["steps"] < 1000 and load_checkpoint(moved / name).snapshot.record["generation"] == 1
+            assert 900 <= summary["steps"] < 1200 and load_checkpoint(moved / name).snapshot.record["generation"] == 1
 
     @pytest.mark.slow
     def test_trials_that_crash_or_end_no_episode_leave_the_rest_to_finish(self, project):

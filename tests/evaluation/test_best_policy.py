@@ -19,7 +19,12 @@ from tests.commands import rl_cluster as command
 from tests.evaluation.simulators import Alternate, Gamble, Metered, Noise, Turncoat
 from tests.probes import Cue
 
-TURNCOAT = {"env": "tests.evaluation.simulators:Turncoat", "envs_per_worker": 4, "learning_rate": 0.02}
+TURNCOAT = {
+    "algorithm": "a3c",
+    "env": "tests.evaluation.simulators:Turncoat",
+    "envs_per_worker": 4,
+    "learning_rate": 0.02,
+}
 COLLAPSE = TURNCOAT | {"env_kwargs": {"turn": 1000}, "stop": {"steps": 12_000}, "entropy_weight": 0.1}
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_cluster.maths.returns import lambda_returns, mean_of_others
+from rl_cluster.maths.returns import continued, lambda_returns, mean_of_others, shared_luck
 
 fractions = st.sampled_from([0.0, 1.0]) | st.floats(0, 1)
 
@@ -77,3 +77,29 @@ def test_mean_of_others_leaves_each_episode_out(rollout):
         others = np.delete(values[row], episode), np.delete(weights[row], episode)
         expected = np.average(others[0], weights=others[1]) if others[1].any() else 0
         assert found[row, episode] == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 4), st.integers(1, 5), fractions, fractions)
+def test_linked_pieces_have_the_advantages_of_the_rollout_that_they_were_cut_from(seed, pieces, length, gamma, lam):
+    rng, shape = np.random.default_rng(seed), (pieces * length, 2)
+    values, rewards = rng.normal(size=(shape[0] + 1, 2)), rng.normal(size=shape)
+    whole = rewards, values[1:], *(rng.random((2, *shape)) < 0.1)
+
+    def side_by_side(array):
+        return np.hstack(np.split(array, pieces))
+
+    cut = [side_by_side(array) for array in whole]
+    own = lambda_returns(*cut, gamma, lam) - side_by_side(values[:-1])
+    found = continued(own, cut[2] | cut[3], gamma * lam, np.r_[2 : 2 * pieces, -1, -1])
+    np.testing.assert_allclose(found, side_by_side(lambda_returns(*whole, gamma, lam) - values[:-1]), atol=1e-9)
+
+
+@pytest.mark.parametrize(("shared", "most_left"), [(10, 2.1), (0, 1.01)])
+def test_a_twin_removes_shared_luck_and_leaves_what_the_action_has_earned(shared, most_left):
+    rng, twins = np.random.default_rng(0), np.array([1, 0, -1])
+    earned = rng.normal(size=(20_000, 3))
+    advantages = earned + shared * rng.normal(size=(20_000, 1))
+    left = advantages - shared_luck(advantages, np.ones(earned.shape, bool), twins)
+    assert left[:, :2].var() < most_left
+    assert (left * earned)[:, :2].mean() == pytest.approx(1, abs=0.05)
+    np.testing.assert_array_equal(left[:, 2], advantages[:, 2])

@@ -95,10 +95,13 @@ def test_the_gradient_of_one_step_q_learning(seed, shared):
     assert_close(found, torch.autograd.grad((taken - targets).square().mean(), weights)[0])
 
 
-@settings(max_examples=15)
-@given(dense_jobs)
+@settings(max_examples=20)
+@given(dense_jobs | st.fixed_dictionaries({"seed": st.integers(0, 1000), "network.normalize_critic": st.just(True)}))
 def test_the_torch_tower_agrees_with_the_dense_one(job):
     update, rollout = update_and_rollout(env=Match, envs_per_worker=3, algorithm="a2c", **job)
+    update.network.move(
+        update.rng.normal(0, 0.05, update.network.size)
+    )  # A normalised critic's last layer starts at 0.
     direction, results = update.rng.standard_normal(update.network.actor.stop, np.float32), []
     twin = Network(update.network.architecture, use_torch=True)
     twin.load(update.network.weights)

@@ -118,6 +118,8 @@ def other_values(key, method):
         "clip_rewards": [True],
         "critic_learning_rate": [0.02],
         "pushes_per_update": [3],
+        "batch_steps": [24],
+        "window": [1],
         "max_staleness": [0],
         "minibatch_size": [8],
         "max_grad_norm": [1e-9],
@@ -161,12 +163,22 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
                 load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
         for value in other_values(key, job.method):
-            if key == "epsilon":  # It shows only once ε has fallen that far.
+            if key in ("center_rewards", "pair_episodes", "correlated_noise_steps", "kl_target"):
+                continue  # Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
+            if (key, value) == ("optimizer", "muon"):
+                deep = {"network": {"hidden": [4, 4]}}
+                assert outcome(**deep, optimizer=value) != outcome(**deep, momentum=0.9)
+            elif key == "epsilon":  # It shows only once ε has fallen that far.
                 assert outcome(exploration_steps=10, epsilon=value) != outcome(exploration_steps=10)
             elif key == "entropy_schedule":
                 assert outcome(entropy_weight=0.5, entropy_schedule=value) != outcome(entropy_weight=0.5)
             elif key == "clip_schedule":
-                near_the_end = {"clip": 3e-3, "stop": {"steps": 300}, "epochs": 2, "minibatch_size": 12}
+                near_the_end = {
+                    "clip": 3e-3,
+                    "stop": {"steps": 150 * job.interleave**2 // 2},
+                    "epochs": 2,
+                    "minibatch_size": 12,
+                }
                 assert outcome(**near_the_end, clip_schedule=value) != outcome(**near_the_end)
             elif (key, value) != ("critic_targets", "lambda"):  # Refused where it is not the default.
                 assert outcome(**{key: value}) != unchanged, f"{key}: {value} changed nothing"

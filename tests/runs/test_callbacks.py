@@ -143,7 +143,12 @@ def test_a_curriculum_survives_the_loss_of_its_worker_and_of_the_server(ray_here
 
 def test_the_best_policy_is_the_best_at_the_level_that_training_has_reached(train):
     """The policy that is perfect at the first level earns nothing at the last."""
-    job = LEVELS | {"stop": {"steps": 16_000}, "entropy_weight": 0.3, "evaluation": {"every_steps": 2000}}
+    job = LEVELS | {
+        "algorithm": "a3c",
+        "stop": {"steps": 16_000},
+        "entropy_weight": 0.3,
+        "evaluation": {"every_steps": 2000},
+    }
     run = train(**job, callbacks=at_report(3, lambda run: run.call_envs("harder", by=3)))
     assert run.metrics[1]["evaluation_score"] == 1
     assert (run.summary["best"]["score"], run.summary["best"]["info"]) == (1, {"level": 3})

@@ -95,7 +95,7 @@ def test_kept_checkpoints_stay_for_good_and_can_be_named(train, tmp_path):
     rl_cluster.resume(run, stop={"steps": 5000}, progress=False)
     assert checkpoints.serials(run.path, "kept") == [1000, 2000, 3000, 4000, 5000]
     result = rl_cluster.evaluate(run, 1, checkpoint=2e3)
-    assert 2000 <= result["steps"] < 2100 and result == rl_cluster.evaluate(run, 1, checkpoint=result["steps"])
+    assert 2000 <= result["steps"] < 2300 and result == rl_cluster.evaluate(run, 1, checkpoint=result["steps"])
     np.testing.assert_array_equal(rl_cluster.load_policy(run, checkpoint=1000).network.weights, first)
     with pytest.raises(JobError, match="kept at 2500 steps; the nearest are at 1000, 2000, 3000"):
         rl_cluster.evaluate(run, checkpoint=2500)

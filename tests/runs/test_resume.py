@@ -8,7 +8,7 @@ from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import load_checkpoint
 from tests.witnesses import Witness
 
-JOB = {"env": "CartPole-v1", "envs_per_worker": 4, "stop": {"steps": 1000}}
+JOB = {"algorithm": "a3c", "env": "CartPole-v1", "envs_per_worker": 4, "stop": {"steps": 1000}}
 MORE = {"stop.steps": 2000}
 
 

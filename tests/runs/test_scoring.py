@@ -54,6 +54,7 @@ def test_a_loaded_policy_acts_exactly_as_the_trained_one(tmp_path):
 def test_a_bad_number_in_a_periodic_evaluation_does_not_end_the_run(train, capsys):
     run = train(
         env=WITNESS,
+        algorithm="a3c",
         env_kwargs={"faults": {1: "reward"}, "culprit": 1},  # Training has only environment 0.
         envs_per_worker=1,
         evaluation={"every_steps": 100},

@@ -181,7 +181,12 @@ def paying(env_index, pay):
 def test_a_resume_scores_the_best_policy_again_when_a_variable_has_changed(train, monkeypatch):
     """The run collapses, so only the stored best policy earns `pay`, at each of an episode's five steps."""
     monkeypatch.setenv("PAY", "1")
-    job = {"env": "tests.runs.test_secrets:paying", "env_kwargs": {"pay": "${PAY}"}, "envs_per_worker": 4}
+    job = {
+        "algorithm": "a3c",
+        "env": "tests.runs.test_secrets:paying",
+        "env_kwargs": {"pay": "${PAY}"},
+        "envs_per_worker": 4,
+    }
     run = train(**job, learning_rate=0.02, entropy_weight=0.1, stop={"steps": 12_000})
     best, weights = run.summary["best"], load_checkpoint(run.path, "best").snapshot.weights
     assert (best["score"], rl_cluster.evaluate(run, latest=True)["score"]) == (5, 0)

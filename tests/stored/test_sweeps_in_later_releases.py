@@ -67,7 +67,7 @@ def upgrade(monkeypatch, novelty=1):
             wrappers = model._with_bare_names(given.get("wrappers", []))
             return super()._with_defaults(given | {"wrappers": wrappers})
 
-    for module in ("job_loading", "methods.table"):
+    for module in ("job_loading", "methods.table", "sweeps.defaults"):
         monkeypatch.setattr(f"rl_cluster.{module}.Job", Job)
     monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.Stop", Stop)
     monkeypatch.setattr("rl_cluster.sweeps.sweep_folder.EvaluationSettings", Evaluation)
@@ -107,6 +107,7 @@ def test_only_the_missing_work_is_due_and_it_has_the_first_defaults(tmp_path, mo
         original = original | {"env_kwargs": read_settings(tmp_path / "job.yaml").get("env_kwargs")}
     (tmp_path / "original.yaml").write_text(dump_job(original))
     if writer == "this release":
+        (tmp_path / "original.yaml").write_text(dump_job({"algorithm": "a3c"} | original))
         play(reopen_sweep(tmp_path, "original.yaml"), lambda values, seed: 1)
     index, job = ((tmp_path / stored).read_text() for stored in ("sweep.json", "job.yaml"))
     first = reopen_sweep(tmp_path)

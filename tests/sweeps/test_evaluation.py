@@ -7,6 +7,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster.sweeps.checking import check_environments
+from rl_cluster.sweeps.choices import Choices
 from rl_cluster.sweeps.design import Design
 from rl_cluster.sweeps.ranking import rank
 from rl_cluster.sweeps.schedule import due
@@ -73,12 +74,12 @@ def test_a_failed_evaluation_is_tried_again_on_resume(tmp_path):
 @pytest.mark.parametrize(("env", "message"), [("CartPoel-v1", "CartPoel"), ("Acrobot-v1", "observation_space")])
 def test_a_wrong_test_environment_is_refused_before_any_trial(env, message):
     with pytest.raises(rl_cluster.JobError, match=f"(?s)evaluation.*{message}"):
-        check_environments(Design(BASE | {"tune": {"space": {"evaluation.env": ["CartPole-v1", env]}}}))
+        check_environments(Design(BASE | {"tune": {"space": {"evaluation.env": ["CartPole-v1", env]}}}), Choices())
 
 
 def test_a_test_environment_that_only_the_script_has_registered_goes_to_the_trials():
     gymnasium.register("OnlyForTests-v0", lambda: gymnasium.make("CartPole-v1"))
-    specs = check_environments(Design(BASE | {"evaluation": {"env": "OnlyForTests-v0"}, "tune": {}}))
+    specs = check_environments(Design(BASE | {"evaluation": {"env": "OnlyForTests-v0"}, "tune": {}}), Choices())
     assert {spec.id for spec in specs} == {"CartPole-v1", "OnlyForTests-v0"}
 
 

@@ -30,8 +30,8 @@ def gamma(values, seed):
     ],
 )
 def test_only_the_missing_work_is_due(tmp_path, tune, settings, missing):
-    play(open_sweep(tmp_path, GRID), gamma)
-    assert len(list(due(open_sweep(tmp_path, GRID | tune, **settings)))) == missing
+    play(open_sweep(tmp_path, GRID, algorithm="a3c"), gamma)
+    assert len(list(due(open_sweep(tmp_path, GRID | tune, algorithm="a3c", **settings)))) == missing
 
 
 def test_a_falling_step_size_starts_afresh_under_a_new_budget(tmp_path):

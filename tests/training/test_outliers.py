@@ -147,7 +147,7 @@ def dial(train, steps=2000, envs=4, **settings):
 @pytest.mark.parametrize("algorithm", ["a3c", "ppo", "a3c-ppo", "trpo", "vpg", "q-learning", "genetic"])
 @pytest.mark.parametrize(("part", "value", "named"), [("dial", 1e30, "['dial'][1]"), ("reward", -1e9, "the reward")])
 def test_glitches_from_the_first_rollout_on_are_survived_and_reported_once(train, algorithm, part, value, named):
-    steps = {"q-learning": 25_000, "ppo": 12_000}.get(algorithm, 5000) if part == "reward" else 3000
+    steps = {"q-learning": 25_000, "ppo": 12_000, "a3c-ppo": 12_000}.get(algorithm, 5000) if part == "reward" else 3000
     settings = {"exploration_steps": 1000} if algorithm == "q-learning" else {}
     settings |= {"rollout_steps": 16} if algorithm in ("a3c", "q-learning") else {}
     run = dial(train, steps, part=part, value=value, at=(1, 30, 90), algorithm=algorithm, interleave=2, **settings)

@@ -14,13 +14,13 @@ from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Push, Snapshot, WorkerStats
 from rl_cluster.training.server import FAULT_LIMIT, ParameterServer
 
-JOB = {"env": "tests.witnesses:Witness", "workers": 0, "network": {"hidden": []}}
+JOB = {"env": "tests.witnesses:Witness", "algorithm": "a3c", "workers": 0, "network": {"hidden": []}}
 JOB |= {"optimizer": "sgd", "learning_rate": 1, "critic_learning_rate": 1, "max_grad_norm": 0}
 
 
 def serving(workers=2, **settings):
     defaults = {} if "algorithm" in settings else {"pushes_per_update": 1}
-    plan, start, _ = prepare(make_job(JOB | defaults | settings))
+    plan, start, _ = prepare(make_job(JOB | defaults | {"interleave": workers} | settings))
     server = ParameterServer(plan, Snapshot(np.zeros_like(start.weights), {}, {}, {"generation": 1}))
     for worker in range(workers):
         server.join(worker, 0)
@@ -128,13 +128,37 @@ def test_a_synchronous_round_waits_for_all_and_adds_in_worker_order():
     assert results == {-1}
 
 
-def test_a_round_does_not_wait_for_a_worker_that_has_left():
+def test_those_who_are_left_fill_a_round_so_that_its_batch_stays_the_same():
     server = serving(3, algorithm="a2c")
     push(server, 0, 2)
     push(server, 1, 100)
     assert server.leave(1, 0) == {}
-    replies = server.leave(2, 0)
-    assert (list(replies), replies[0].weights[0], books(server)) == ([0], -2, (2, 1, 1))
+    assert [server.leave(2, 0)[0].weights[0], push(server, 0, 3)[0].weights[0]] == [0, 0]
+    assert (push(server, 0, 7)[0].weights[0], books(server)) == (-4, (4, 3, 1))
+
+
+def test_a_worker_that_joins_a_round_that_is_being_filled_does_not_make_it_larger():
+    server = serving(3, algorithm="a2c")
+    server.leave(2, 0)
+    push(server, 0, 3)
+    assert list(push(server, 1, 3)) == [0]
+    server.join(2, 1)
+    assert push(server, 0, 6) == {}
+    replies = push(server, 2, 100, incarnation=1)
+    assert (list(replies), replies[0].weights[0], books(server)) == ([0, 1, 2], -4, (4, 3, 1))
+
+
+def test_an_update_averages_as_many_gradients_however_many_workers_are_alive():
+    server = serving(8, pushes_per_update="auto")
+    for worker in range(1, 8):
+        server.leave(worker, 0)
+    assert [push(server, 0)[0].context.version for _ in range(8)] == [0, 0, 0, 1, 1, 1, 1, 2]
+
+
+def test_a_decaying_step_size_follows_the_steps_and_not_the_seconds():
+    server = serving(schedule="decay", stop={"steps": 40, "seconds": 1000})
+    server.progress._earlier_seconds = 900
+    assert [push(server, 0)[0].weights[0] for _ in range(4)] == pytest.approx([-0.75, -1.25, -1.5, -1.55])
 
 
 def test_a_repeat_does_not_fill_a_round_and_a_halt_releases_it():

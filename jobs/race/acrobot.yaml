@@ -1,6 +1,0 @@
-env: Acrobot-v1
-algorithm: a3c-ppo
-workers: 2
-epochs: 4
-learning_rate: 2e-3
-stop: {return: -100, steps: 2e6}

@@ -1,0 +1,89 @@
+"""What `algorithm: auto` chooses for a task. docs/auto.md gives the reason for each choice."""
+
+import math
+from typing import Any, NamedTuple
+
+from rl_cluster.envs.actions import ActionCodec
+from rl_cluster.envs.task import Task
+from rl_cluster.job import Job
+from rl_cluster.methods.asynchronous_ppo import A3CPPO, USUAL_BATCH_STEPS, USUAL_WINDOW
+from rl_cluster.methods.table import auto_method
+from rl_cluster.networks.architecture import Architecture
+
+Settings = dict[str, Any]
+SMALLEST_BATCH_STEPS = 256
+FEWEST_UPDATES = 64  # A small budget gets smaller batches, so that it has room for about so many.
+# By the cost of a step: the largest batch, and the epochs. Learning may take longer where steps do.
+BATCHES = {"cheap": (USUAL_BATCH_STEPS, 6), "moderate": (512, 12), "expensive": (SMALLEST_BATCH_STEPS, 20)}
+# The discount looks ahead for this share of an episode's time limit, within these steps.
+HORIZON_SHARE, SHORTEST_HORIZON, LONGEST_HORIZON = 1 / 8, 100, 500
+SEARCH_SHARE, MOST_SEARCH_STEPS = 0.5, 100_000
+
+
+class Choice(NamedTuple):
+    settings: Settings  # The job's own keys replace these.
+    reasons: list[str]
+
+
+def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
+    """It depends on the clock only through `job.step_cost`. `architecture` is what the job's own keys give."""
+    method, name = job.method, auto_method(job.settings())
+    if not isinstance(method, A3CPPO):
+        keys = sorted(method.model_fields_set - set(A3CPPO.job_keys()))
+        return Choice({"algorithm": name}, [f"the job's {' and '.join(keys)}"])
+    actions, budget = ActionCodec(task.action_space), job.stop.steps or math.inf
+    settings = {
+        "algorithm": name,
+        "schedule": "decay",
+        "entropy_schedule": "decay",
+        "gamma": _gamma(task),
+        "entropy_weight": 0.01 if actions.groups else 0.003,
+        "correlated_noise_steps": round(min(MOST_SEARCH_STEPS, SEARCH_SHARE * budget)) * (not job.init_from),
+        "center_rewards": True,
+        "pair_episodes": True,
+        "network": _network(job, architecture, actions),
+    }
+    settings |= _learning(job, architecture, budget)
+    if method.whole_episodes or method.rollout_steps != "auto":  # The job has said what a batch is.
+        settings.pop("batch_steps", None)
+    return Choice(settings, _reasons(job, task, architecture, actions))
+
+
+def _gamma(task: Task) -> float:
+    horizon = min(max((task.time_limit or 0) * HORIZON_SHARE, SHORTEST_HORIZON), LONGEST_HORIZON)
+    return round(1 - 1 / horizon, 4)
+
+
+def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:
+    largest, epochs = BATCHES[job.step_cost]
+    batch = max(SMALLEST_BATCH_STEPS, 2 ** round(math.log2(min(largest, budget / FEWEST_UPDATES))))
+    settings = {"batch_steps": batch, "window": USUAL_WINDOW * USUAL_BATCH_STEPS // batch, "epochs": epochs}
+    if not architecture.needs_torch:
+        optimizer = "adam" if "momentum" in job.method.model_fields_set else "muon"
+        return settings | {"optimizer": optimizer, "learning_rate": 1.5e-3, "kl_target": 0.015}
+    # Every update runs the trunk over the whole window, which costs more than cheap steps are worth.
+    settings["window"] = 1 if job.step_cost == "cheap" else USUAL_WINDOW
+    return settings | ({"learning_rate": 7e-4, "epochs": epochs // 2, "clip": 0.15} if architecture.images else {})
+
+
+def _network(job: Job, architecture: Architecture, actions: ActionCodec) -> Settings:
+    if job.init_from:
+        return {}
+    # The more numbers an action has, the less noise in each makes it as wild as a whole.
+    network: Settings = (
+        {"log_std": round(-0.3 - 0.4 * math.log(min(actions.numbers, 20)), 1)} if actions.numbers else {}
+    )
+    if architecture.hidden and not architecture.needs_torch:
+        network |= {"activation": "relu", "normalize_critic": architecture.critic_has_hidden_layers}
+    return network
+
+
+def _reasons(job: Job, task: Task, architecture: Architecture, actions: ActionCodec) -> list[str]:
+    kinds = ["discrete"] * bool(actions.groups) + [f"{actions.numbers} continuous"] * bool(actions.numbers)
+    return [
+        f"{job.step_cost} steps",
+        f"{' and '.join(kinds)} action{'s' * (kinds != ['1 continuous'])}",
+        *["images"] * bool(architecture.images),
+        *[f"episodes of up to {task.time_limit or 0:,} steps"] * bool(task.time_limit),
+        f"a budget of {job.stop.steps:,} steps" if job.stop.steps else "no budget of steps",
+    ]

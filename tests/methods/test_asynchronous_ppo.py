@@ -1,0 +1,234 @@
+"""`a3c-ppo`: its window of experience, its pace, and what it does for sparse and noisy tasks."""
+
+import dataclasses
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rl_cluster
+from rl_cluster.job_loading import make_job
+from rl_cluster.methods.exploration import ENOUGH_FINDS, FINDS, CorrelatedNoise, is_searching
+from rl_cluster.methods.window import Window
+from rl_cluster.runs.checkpoints import load_checkpoint
+from rl_cluster.runs.preparation import prepare
+from rl_cluster.training.messages import Snapshot
+from rl_cluster.training.server import ParameterServer
+from tests.probes import Cue
+from tests.training.test_many_workers import team_of
+
+SMALL = {"algorithm": "a3c-ppo", "backend": "plain", "envs_per_worker": 2, "rollout_steps": 4, "epochs": 1}
+
+
+def segments(worker, reply, count):
+    return [worker.work(reply).contribution.payload for _ in range(count)]
+
+
+def test_the_window_links_each_environment_to_its_next_rollout_but_not_across_a_gap():
+    team = team_of(2, **SMALL)
+    (a1, a2, a3), (b1, _, b3) = (segments(worker, team._ready[0][1], 3) for worker in team.workers)
+    window = Window()
+    window.after([a1, b1], 2)
+    assert window.after([b3, a2], 2).successors.tolist() == [6, 7, -1, -1, -1, -1, -1, -1]
+    assert window.after([a3], 2).successors.tolist() == [-1, -1, 4, 5, -1, -1]
+
+
+def test_rollouts_of_another_length_are_not_padded_into_the_window():
+    team = team_of(1, **SMALL)
+    worker, reply = team.workers[0], team._ready[0][1]
+    short, long = (segments(worker, dataclasses.replace(reply, settings={"rollout_steps": n}), 1) for n in (4, 6))
+    window = Window()
+    window.after(short, 4)
+    rollout = window.after(short + long, 4)
+    assert rollout.real.shape == (6, 2) and rollout.real.all()
+
+
+class Bandit(Cue):
+    def step(self, action):
+        return 0, float(action), True, False, {}
+
+
+def test_the_learner_builds_on_what_it_has_learned_since_the_rollout():
+    """The better arm has become far likelier than the clip allows, so a clip round the old policy would stall."""
+    team = team_of(1, env=Bandit, algorithm="a3c-ppo", clip=0.05)
+    worker, server = team.workers[0], team.server
+    push = worker.work(team._ready[0][1])
+
+    def chance_of_better_arm():
+        worker.network.load(server.weights)
+        return worker.network.forward(worker.collector._features).policy.probabilities[1].mean()
+
+    server.weights = server.weights.copy()
+    server.weights[worker.network.actor.stop - 1] += 1  # That arm's bias.
+    before = chance_of_better_arm()
+    server.push(push)
+    assert chance_of_better_arm() > before + 0.01
+
+
+class SlowLearner:
+    """A server whose learner takes a step only when it is told to."""
+
+    def __init__(self, workers, **settings):
+        team, self.due = team_of(workers, **SMALL | settings), []
+        self.workers, start = team.workers, Snapshot(team.server.weights, {}, {}, {"generation": 0})
+        self.server = ParameterServer(team.plan, start, self.due.append)
+        self.replies = {index: self.server.join(index, 0) for index in range(workers)}
+
+    def push(self, worker):
+        self.replies |= self.server.push(self.workers[worker].work(self.replies.pop(worker)))
+
+    def push_until_all_wait(self):
+        pushers = []
+        while working := [worker for worker, reply in self.replies.items() if not reply.stop]:
+            self.push(working[0])
+            pushers.append(working[0])
+        return pushers
+
+    def learn(self):
+        self.replies |= self.server.stepped(self.due.pop()())
+
+
+def test_behind_a_slow_learner_workers_take_turns_and_every_update_has_one_batch():
+    run = SlowLearner(6, batch_steps=16)
+    run.push_until_all_wait()
+    turns = []
+    for update in range(1, 10):
+        run.learn()
+        turns += run.push_until_all_wait()
+        assert run.server.progress.counts["gradients_applied"] == 2 * update
+    assert sorted(turns[-6:]) == list(range(6))
+    assert len(run.server._gathered) == 2 and run.server.progress.counts["gradients_dropped"] == 0
+
+
+def test_a_waiting_worker_takes_the_place_of_one_that_leaves_and_a_halt_releases_the_rest():
+    run = SlowLearner(4, batch_steps=16)
+    run.push_until_all_wait()
+    while not run.replies:
+        run.learn()
+    working = next(iter(run.replies))
+    stand_in = run.server.leave(working, 0)
+    assert len(stand_in) == 1
+    stopped = run.server.halt("signal")
+    assert {*run.replies, *stand_in, *stopped} == set(range(4)) and all(reply.stop for reply in stopped.values())
+
+
+def test_an_update_that_is_under_way_when_the_budget_ends_still_counts():
+    run = SlowLearner(2, stop={"steps": 32})
+    run.push_until_all_wait()
+    assert (run.server.progress.steps, run.server.version) == (32, 0)
+    run.learn()
+    counts = run.server.snapshot().record
+    assert (run.server.stop_reason, counts["updates"], counts["gradients_dropped"]) == ("steps", 2, 0)
+
+
+def test_a_rollout_that_is_not_finite_costs_one_update():
+    team = team_of(1, **SMALL)
+    worker, server, reply = team.workers[0], team.server, team._ready[0][1]
+    spoilt = worker.work(reply)
+    spoilt.contribution.payload.rollout.rewards[0] = np.nan
+    server.push(spoilt)
+    server.push(worker.work(reply))
+    assert server.version == 1 and np.isfinite(server.weights).all()
+    assert len(server.poll().notices) == 1
+
+
+def test_the_steps_shorten_until_they_keep_to_the_kl_target_and_a_resume_goes_on_with_them(train):
+    job = {"env": "Pendulum-v1", "algorithm": "a3c-ppo", "learning_rate": 0.01, "clip": 0, "batch_steps": 256}
+    free, bound = (train(**job, kl_target=target, stop={"steps": 12_000}) for target in (0, 0.002))
+    assert bound.metrics[-1]["kl"] < 0.005 and free.metrics[-1]["kl"] > 0.02
+    before, lines = load_checkpoint(bound.path).snapshot.rule, len(bound.metrics)
+    rl_cluster.resume(bound, progress=False, **{"stop.steps": bound.summary["steps"] + 256})
+    assert bound.metrics[lines]["step_share"] == before["step_share"] < 0.5
+    assert load_checkpoint(bound.path).snapshot.rule["all.steps"] == before["all.steps"] + 6
+
+
+@pytest.mark.parametrize("kind", ["gumbel", "normal"])
+def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kind):
+    noise, rng = CorrelatedNoise(np.random.default_rng(0), 20_000).drawn_afresh(1), np.random.default_rng(1)
+
+    def draw(source):
+        return (
+            source.gumbel(size=(20_000, 1, 1)) if kind == "gumbel" else source.standard_normal((20_000, 1), np.float32)
+        )
+
+    *_, before, last = (draw(noise).ravel() for _ in range(30))
+    assert np.corrcoef(before, last)[0, 1] > 0.8
+    quantiles = [0.1, 0.5, 0.9]
+    assert np.quantile(last, quantiles) == pytest.approx(np.quantile(draw(rng), quantiles), abs=0.08)
+
+
+class FarGoal(gymnasium.Env):
+    """Pays only once the steps add up to far more than independent noise ever does."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.time = 0.0, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.place, self.time = self.place + float(action[0]), self.time + 1
+        there = self.place > 40
+        reward = 10.0 * there - 0.05 * float(action[0]) ** 2
+        return np.array([self.place], np.float32), reward, there, self.time == 100, {}
+
+
+def test_auto_finds_a_far_goal_where_independent_noise_settles_for_doing_nothing(train):
+    job = {"env": FarGoal, "algorithm": "auto", "stop": {"steps": 20_000}}
+    assert train(**job).summary["return_mean"] > 5 > 0 > train(**job, correlated_noise_steps=0).summary["return_mean"]
+
+
+class Weather(gymnasium.Env):
+    """Ten days, on each of which the action earns up to 1, beside a large, noisy bill that it cannot change."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def __init__(self, noise=0, bill=0):
+        self.noise, self.bill = noise, bill
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.day, self.rain = 0, 0
+        return 0, {}
+
+    def step(self, action):
+        reward = (action == self.rain) - self.bill + self.noise * self.np_random.normal()
+        self.day, self.rain = self.day + 1, int(self.np_random.random() < 0.5)
+        return self.rain, reward, self.day == 10, False, {}
+
+
+def test_twins_see_past_luck_that_no_action_changes(train):
+    def chance_of_the_right_action(**changes):
+        run = train(env=Weather, env_kwargs={"noise": 300}, algorithm="auto", stop={"steps": 25_000}, **changes)
+        policy = rl_cluster.load_policy(run, seed=0)
+        return min(np.mean([policy.act(rain, greedy=False) == rain for _ in range(300)]) for rain in (0, 1))
+
+    assert chance_of_the_right_action() > 0.95 > 0.9 > chance_of_the_right_action(pair_episodes=False)
+
+
+def test_a_constant_bill_is_kept_from_the_critic_where_episodes_end_on_time(train):
+    def value(**changes):
+        job = {"env": Weather, "env_kwargs": {"bill": 1000}, "algorithm": "auto", "stop": {"steps": 3000}}
+        network = prepare(make_job(job | {"workers": 0})).plan.setup(None).network()
+        snapshot = load_checkpoint(train(**job, **changes).path).snapshot
+        network.load(snapshot.weights)
+        return network.forward({"vector": np.eye(2, dtype=np.float32)}).values.mean()
+
+    assert abs(value()) < 0.05 and value(center_rewards=False) < -0.5
+
+
+def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(train):
+    class Strict(FarGoal):
+        def step(self, action):
+            observation, _, _, late, info = super().step(action)
+            return observation, -1.0, late, False, info
+
+    statistics = load_checkpoint(train(env=Strict, algorithm="auto", stop={"steps": 8000}).path).snapshot.statistics
+    assert statistics[FINDS].size > ENOUGH_FINDS and is_searching(statistics)
+
+
+def test_rewards_are_not_centred_where_the_policy_decides_when_an_episode_ends(train):
+    job = {"env": "CartPole-v1", "algorithm": "auto", "stop": {"steps": 3000}}
+    centred, plain = (load_checkpoint(train(**job, center_rewards=flag).path).snapshot for flag in (True, False))
+    np.testing.assert_array_equal(centred.weights, plain.weights)
