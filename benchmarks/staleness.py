@@ -7,6 +7,7 @@ Each result is appended to --results as it comes, and one that is already there 
 import argparse
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import product
@@ -30,15 +31,15 @@ from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.threads import compute_threads
 
-# `a3c` runs on its defaults, and `a3c-ppo` with the peer's settings for each task.
+# `a3c` runs on its defaults, and `a3c-ppo` with the peer's settings for each task. With `auto`, nothing is set.
 RELU = {"activation": "relu", "log_std": 0}
-METHODS = {
-    "CartPole-v1": {"algorithm": "a3c"},
-    "Acrobot-v1": {"algorithm": "a3c"},
-    "Pendulum-v1": {"algorithm": "a3c-ppo", "gamma": 0.95, "learning_rate": 2e-3, "network": RELU},
-    "LunarLander-v3": {"algorithm": "a3c-ppo", "gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
-    "HalfCheetah-v5": {"algorithm": "a3c-ppo", "gamma": 0.98, "gae_lambda": 0.92, "network.log_std": -1},
+PEERS_SETTINGS = {
+    "Pendulum-v1": {"gamma": 0.95, "learning_rate": 2e-3, "network": RELU},
+    "LunarLander-v3": {"gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
+    "HalfCheetah-v5": {"gamma": 0.98, "gae_lambda": 0.92, "network.log_std": -1},
 }
+TASKS = {"auto": list(PEERS_SETTINGS), "a3c-ppo": list(PEERS_SETTINGS), "a3c": ["CartPole-v1", "Acrobot-v1"]}
+MOST_RATIOS = {16: 1.5, 64: 3.0}  # Of one worker's steps, by workers.
 FIRST_MARK, MARK_RATIO = 4000, 1.1
 Actor = Callable[[np.ndarray], np.ndarray]
 
@@ -88,11 +89,14 @@ def first_success(marks: Iterable[tuple[Plan, Snapshot]], task: str) -> dict[str
     return None
 
 
-def our_steps(task: str, workers: int, seed: int, limit: int, on_ray: bool, overrides: dict) -> int | None:
+def our_steps(
+    algorithm: str, task: str, workers: int, seed: int, limit: int, on_ray: bool, overrides: dict
+) -> int | None:
     team = {"workers": workers, "cpus_per_worker": 0.01} if on_ray else {"workers": 0, "interleave": workers}
     settings = {"env": task, "seed": seed, "backend": "plain", "stop": {"steps": limit}}
+    settings |= {"algorithm": algorithm} | (PEERS_SETTINGS[task] if algorithm == "a3c-ppo" else {})
     # Frequent reports, so that the run is looked at near each mark.
-    job = load_job(None, METHODS[task] | settings | team | {"evaluation.every_steps": 400} | overrides)
+    job = load_job(None, settings | team | {"evaluation.every_steps": 400} | overrides)
     # Real actors would train on while we evaluate, so they finish first.
     record = first_success(list(snapshots(job)) if on_ray else snapshots(job), task)
     return record and record["steps"]
@@ -113,11 +117,13 @@ def peer_steps(task: str, seed: int, limit: int) -> int | None:
     return None
 
 
-def table(results: list[dict[str, Any]]) -> str:
+def table(algorithm: str, results: list[dict[str, Any]]) -> tuple[str, list[str]]:
+    """With the marks that are missed."""
     counts = sorted({result["workers"] for result in results})
     lines = ["| task | " + " | ".join(f"{count} workers" if count else "peer" for count in counts) + " |"]
     lines.append("| --- " * (len(counts) + 1) + "|")
-    for task in METHODS:
+    missed = []
+    for task in dict.fromkeys(result["task"] for result in results):
         steps = {
             count: sorted(r["steps"] or math.inf for r in results if (r["task"], r["workers"]) == (task, count))
             for count in counts
@@ -129,13 +135,18 @@ def table(results: list[dict[str, Any]]) -> str:
             else ""
             for count, own in steps.items()
         ]
-        lines.append(f"| `{METHODS[task]['algorithm']}`, {task} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        lines.append(f"| `{algorithm}`, {task} | {' | '.join(cells)} |")
+        for count in steps.keys() & MOST_RATIOS.keys() if 1 in steps else ():
+            missed += [f"{task} on {count} workers"] * (
+                not median(steps[count]) / median(steps[1]) <= MOST_RATIOS[count]
+            )
+    return "\n".join(lines), missed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--algorithm", choices=TASKS, default="auto")
+    parser.add_argument("--tasks", nargs="+", choices=TARGETS)
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 1, 16, 64])
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
     parser.add_argument("--limit", type=int, default=1_000_000, help="steps that each run may take")
@@ -144,10 +155,12 @@ def main() -> None:
     parser.add_argument("--results", type=Results, default="runs/staleness.jsonl")
     options = parser.parse_args()
 
-    def measure(task: str, workers: int, seed: int, ray: bool, limit: int, changes: list[str]) -> int | None:
+    def measure(
+        algorithm: str, task: str, workers: int, seed: int, ray: bool, limit: int, changes: list[str]
+    ) -> int | None:
         if not workers:
             return peer_steps(task, seed, limit)
-        return our_steps(task, workers, seed, limit, ray, parse_overrides(changes))
+        return our_steps(algorithm, task, workers, seed, limit, ray, parse_overrides(changes))
 
     results = []
     with contextlib.ExitStack() as stack:
@@ -155,10 +168,15 @@ def main() -> None:
             from rl_cluster.cluster.startup import embedded_ray
 
             stack.enter_context(embedded_ray())
-        for task, workers, seed in product(options.tasks, options.workers, options.seeds):
+        for task, workers, seed in product(options.tasks or TASKS[options.algorithm], options.workers, options.seeds):
             case = {"task": task, "workers": workers, "seed": seed, "ray": options.ray, "changes": options.set}
-            results.append(case | {"steps": options.results.of(measure, limit=options.limit, **case)})
-    print(table(results))
+            results.append(
+                case | {"steps": options.results.of(measure, algorithm=options.algorithm, limit=options.limit, **case)}
+            )
+    text, missed = table(options.algorithm, results)
+    print(text)
+    if missed and options.algorithm != "a3c":
+        sys.exit(f"marks missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

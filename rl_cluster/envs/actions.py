@@ -32,6 +32,7 @@ class BoxRange:
         self.low, self.high = np.where(has_low, low, -UNBOUNDED), np.where(has_high, high, UNBOUNDED)
         self.scale = np.where(has_low & has_high, (self.high - self.low) / 2, 1.0)
         self.centre = np.select([has_low, has_high], [self.low + self.scale, self.high - self.scale], 0.0)
+        self.limits = np.stack([np.where(has_low, -1, -np.inf), np.where(has_high, 1, np.inf)])  # Before the mapping.
         self.integer = space.dtype.kind != "f"
 
 
@@ -51,6 +52,7 @@ class ActionCodec:
         counts = np.array([count for leaf in choices for count in leaf.choices()[1]], np.int64)
         self.groups, self.options = len(counts), int(counts.max(initial=0))
         self.numbers = sum(leaf.size for leaf in numbers)
+        self.limits = np.hstack([np.zeros((2, 0)), *(span.limits for span in self.ranges.values())]).astype(np.float32)
         self.outputs = self.groups * self.options + self.numbers
         if self.outputs > MAX_OUTPUTS:
             raise JobError(f"the action needs {self.outputs:,} network outputs; the limit is {MAX_OUTPUTS:,}")

@@ -2,13 +2,13 @@
 
 import math
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from rl_cluster.errors import NonFinite
-from rl_cluster.job import Auto, Job, NonNegative, Positive, Steps, Width, ZeroOrMoreSteps
-from rl_cluster.maths.moments import Moments, Statistics
+from rl_cluster.job import Auto, Fraction, Job, NonNegative, Positive, Steps, Width, ZeroOrMoreSteps
+from rl_cluster.maths.moments import EMPTY
 from rl_cluster.maths.returns import shared_luck
 from rl_cluster.methods.base import (
     Acting,
@@ -24,9 +24,9 @@ from rl_cluster.methods.base import (
 )
 from rl_cluster.methods.descent import MaxStaleness, Momentum, staleness_limit
 from rl_cluster.methods.estimators import standardised_values
-from rl_cluster.methods.exploration import CorrelatedNoise, finds_of, is_searching, rewards_are_flat
+from rl_cluster.methods.exploration import CorrelatedNoise, evidence_in
 from rl_cluster.methods.full_batch import Epochs
-from rl_cluster.methods.horizon import ends_on_time, episodes_have_one_length, lengths_of
+from rl_cluster.methods.horizon import LENGTHS, episodes_have_one_length, gamma_for, lengths_of
 from rl_cluster.methods.policy_gradient import PolicyGradient, PolicyUpdate
 from rl_cluster.methods.window import Segment, Window
 from rl_cluster.networks.network import Network, Outputs
@@ -50,17 +50,19 @@ class A3CPPO(PolicyGradient):
     asynchronous: ClassVar = True
     schedules: ClassVar = PolicyGradient.schedules | {"kl_target": "schedule"}
 
+    gamma: Auto | Fraction = 0.99  # type: ignore[assignment]
     learning_rate: Positive = 1e-3
     momentum: Auto | Momentum = "auto"  # type: ignore[assignment]
     epochs: Epochs = 6
     minibatch_size: Steps = 256
     clip: NonNegative = 0.2
     max_staleness: MaxStaleness = "auto"
+    bound_weight: NonNegative = 0.0
+    log_std_pace: NonNegative = 1.0
     kl_target: NonNegative = 0.0
     batch_steps: Auto | Steps = "auto"
     window: Auto | Width = "auto"
     correlated_noise_steps: ZeroOrMoreSteps = 0
-    center_rewards: bool = False
     pair_episodes: bool = False
 
     def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
@@ -87,9 +89,14 @@ class A3CPPO(PolicyGradient):
             pushes = workers
         return Regime(steps, pushes, staleness_limit(self.max_staleness, workers // pushes), paced=True)
 
-    def centers_rewards(self, statistics: Statistics) -> bool:
-        flat = rewards_are_flat(statistics)  # Centred, they would hide that unknown states may be better.
-        return super().centers_rewards(statistics) or (self.center_rewards and ends_on_time(statistics) and not flat)
+    def at(self, context: Context) -> Self:
+        now = super().at(context)
+        if self.gamma != "auto":
+            return now
+        return now.changed({"gamma": gamma_for(float(context.statistics.get(LENGTHS, EMPTY).mean))})
+
+    def reported_settings(self) -> Metrics:
+        return super().reported_settings() | {"gamma": float(self.gamma)}
 
     def advantages(
         self, update: PolicyUpdate, rollout: Rollout, rewards: np.ndarray, outputs: Outputs
@@ -101,8 +108,14 @@ class A3CPPO(PolicyGradient):
         return advantages - luck, targets - CRITIC_LUCK_SHARE * luck
 
     def faults(self, job: Job) -> dict[str, Any]:
-        reason = "batch_steps would be ignored: with whole episodes, a batch is one episode from each environment"
-        return super().faults(job) | {reason: self.whole_episodes and self.batch_steps != "auto"}
+        return super().faults(job) | {
+            "batch_steps would be ignored: with whole episodes, a batch is one episode from each environment": (
+                self.whole_episodes and self.batch_steps != "auto"
+            ),
+            f"gamma: auto follows the episodes' length, which objective: {self.objective} ignores": (
+                self.continuing and self.gamma == "auto"
+            ),
+        }
 
 
 class SegmentWorker(WorkerRule[A3CPPO]):
@@ -118,19 +131,16 @@ class SegmentWorker(WorkerRule[A3CPPO]):
         self._stream, self._place = int(self.setup.rng.integers(2**62)), 0
 
     def work(self, acting: Acting, context: Context, assignment: Any) -> Contribution:
-        method, statistics = self.method, context.statistics
         if self._should_pair(context) and acting.restart_in_pairs():
             self._paired = True
             self.forget()
-        moments: dict[str, Moments] = {}
-        searching = context.steps < method.correlated_noise_steps and is_searching(statistics)
-        fading = 1 - context.steps / (method.correlated_noise_steps or math.inf)
-        acting.noise = self._correlated.drawn_afresh(fading) if searching else None
+        # Correlated noise biases the gradient, so it fades out.
+        strength = max(0, 1 - context.steps / steps) if (steps := self.method.correlated_noise_steps) else 0
+        acting.noise = self._correlated.fitted(context.statistics, strength) if strength else None
         rollout = self.collect(acting, context)
-        if searching:
-            moments |= finds_of(rollout)
-        if (method.center_rewards or method.pair_episodes or searching) and acting.ended:
-            moments |= lengths_of(rollout, acting.ended)
+        moments = lengths_of(acting.ended)
+        if strength:
+            moments |= evidence_in(rollout, self.network.observations.numbers)
         self._place += 1
         return Contribution(Segment(rollout, self._stream, self._place, self._paired), context.version, moments=moments)
 

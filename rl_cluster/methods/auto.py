@@ -7,6 +7,7 @@ from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.task import Task
 from rl_cluster.job import Job
 from rl_cluster.methods.asynchronous_ppo import A3CPPO, USUAL_BATCH_STEPS, USUAL_WINDOW
+from rl_cluster.methods.horizon import gamma_for
 from rl_cluster.methods.table import auto_method
 from rl_cluster.networks.architecture import Architecture
 
@@ -15,9 +16,8 @@ SMALLEST_BATCH_STEPS = 256
 FEWEST_UPDATES = 64  # A small budget gets smaller batches, so that it has room for about so many.
 # By the cost of a step: the largest batch, and the epochs. Learning may take longer where steps do.
 BATCHES = {"cheap": (USUAL_BATCH_STEPS, 6), "moderate": (512, 12), "expensive": (SMALLEST_BATCH_STEPS, 20)}
-# The discount looks ahead for this share of an episode's time limit, within these steps.
-HORIZON_SHARE, SHORTEST_HORIZON, LONGEST_HORIZON = 1 / 8, 100, 500
-SEARCH_SHARE, MOST_SEARCH_STEPS = 0.5, 100_000
+NOISE_SHARE, MOST_NOISE_STEPS = 0.5, 200_000  # Of the budget, for correlated noise.
+LONG_EPISODE_STEPS = 1000
 
 
 class Choice(NamedTuple):
@@ -36,10 +36,12 @@ def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
         "algorithm": name,
         "schedule": "decay",
         "entropy_schedule": "decay",
-        "gamma": _gamma(task),
-        "entropy_weight": 0.01 if actions.groups else 0.003,
-        "correlated_noise_steps": round(min(MOST_SEARCH_STEPS, SEARCH_SHARE * budget)) * (not job.init_from),
-        "center_rewards": True,
+        "gamma": gamma_for(task.time_limit or 0) if task.time_limit or method.continuing else "auto",
+        "gae_lambda": 0.97 if (task.time_limit or 0) >= LONG_EPISODE_STEPS else 0.95,
+        "entropy_weight": round(0.01 / math.sqrt(1 if actions.groups else actions.numbers), 4),
+        "correlated_noise_steps": round(min(MOST_NOISE_STEPS, NOISE_SHARE * budget)) * (not job.init_from),
+        "bound_weight": 1.0 if actions.numbers else 0.0,
+        "log_std_pace": 0.25,
         "pair_episodes": True,
         "network": _network(job, architecture, actions),
     }
@@ -47,11 +49,6 @@ def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
     if method.whole_episodes or method.rollout_steps != "auto":  # The job has said what a batch is.
         settings.pop("batch_steps", None)
     return Choice(settings, _reasons(job, task, architecture, actions))
-
-
-def _gamma(task: Task) -> float:
-    horizon = min(max((task.time_limit or 0) * HORIZON_SHARE, SHORTEST_HORIZON), LONGEST_HORIZON)
-    return round(1 - 1 / horizon, 4)
 
 
 def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:
@@ -63,7 +60,8 @@ def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:
         return settings | {"optimizer": optimizer, "learning_rate": 1.5e-3, "kl_target": 0.015}
     # Every update runs the trunk over the whole window, which costs more than cheap steps are worth.
     settings["window"] = 1 if job.step_cost == "cheap" else USUAL_WINDOW
-    return settings | ({"learning_rate": 7e-4, "epochs": epochs // 2, "clip": 0.15} if architecture.images else {})
+    images = {"learning_rate": 7e-4, "epochs": epochs // 2, "clip": 0.15, "gamma": 0.99, "gae_lambda": 0.95}
+    return settings | (images if architecture.images else {})
 
 
 def _network(job: Job, architecture: Architecture, actions: ActionCodec) -> Settings:

@@ -25,9 +25,9 @@ def statistics_for(rollout: Rollout, known: Statistics) -> Statistics:
     return own | merged(known, {name: own[name] for name in ("returns", RECENT_REWARDS) if name in own})
 
 
-def scaled_rewards(rollout: Rollout, statistics: Statistics, centered: bool = False) -> np.ndarray:
-    """If `centered`, they have the average reward ρ taken off."""
-    average = statistics[RECENT_REWARDS].mean * rollout.real if centered else 0
+def scaled_rewards(rollout: Rollout, statistics: Statistics, continuing: bool = False) -> np.ndarray:
+    """In a task that never ends, they have the average reward ρ taken off."""
+    average = statistics[RECENT_REWARDS].mean * rollout.real if continuing else 0
     return ((rollout.rewards - average) / return_scale(statistics)).astype(np.float32)
 
 

@@ -1,62 +1,79 @@
-"""Exploration that is correlated in time, for as long as a task has shown nothing to aim for."""
+"""Exploration that is correlated in time, where rewards are sparse or the task responds slowly."""
 
 from typing import Any, Self
 
 import numpy as np
 
+from rl_cluster.envs.observations import VECTOR
 from rl_cluster.maths.moments import EMPTY, EXPERIENCE, Moments, Statistics
 from rl_cluster.methods.horizon import ROUNDING, episodes_have_one_length
 from rl_cluster.networks.normaliser import RECENT_REWARDS
 from rl_cluster.rollout import Rollout
 
-FINDS = EXPERIENCE + "finds"
-# Correlated noise biases the gradient, so it ends once there have been so many finds.
-ENOUGH_FINDS = 20
-LONGEST_STEPS = 50  # For which the noise keeps its direction.
+FINDS, CHANGES = EXPERIENCE + "finds", EXPERIENCE + "changes"
+ENOUGH_FINDS = 20  # To end the search.
+LONGEST_STEPS = 50  # For which the noise of a search keeps its direction.
+# Outside a search, the noise is as smooth as this quantile of the observed numbers are, and at most this correlated.
+SMOOTHNESS_QUANTILE, MOST_CORRELATION = 0.25, 0.8
 
 
-def finds_of(rollout: Rollout) -> Statistics:
-    """Counts the steps that are rewarded or that end their episode, which are the rare ones in a sparse task."""
+def evidence_in(rollout: Rollout, numbers: int) -> Statistics:
+    """Finds, which are the steps that are rewarded or terminate; and how the first `numbers` features change a step."""
     found = rollout.real & (rollout.terminated | (rollout.rewards > 0))
-    return {FINDS: Moments.of(rollout.rewards[found])}
+    goes_on = ~(rollout.terminated | rollout.truncated)[:-1]
+    changes = np.diff(rollout.features[VECTOR][..., :numbers], axis=0)[goes_on]
+    evidence = {FINDS: Moments.of(np.ones(found.sum())), CHANGES: Moments.of(changes)}
+    return {name: moments for name, moments in evidence.items() if moments.size and np.isfinite(moments.variance).all()}
 
 
 def is_searching(statistics: Statistics) -> bool:
     """Many simulators report their time limit as a termination, which is no find while nothing else has happened."""
-    only_time_has_passed = rewards_are_flat(statistics) and episodes_have_one_length(statistics)
-    return statistics.get(FINDS, EMPTY).size < ENOUGH_FINDS or only_time_has_passed
-
-
-def rewards_are_flat(statistics: Statistics) -> bool:
-    """Whether all recent rewards have been the same, and not above 0."""
     rewards = statistics.get(RECENT_REWARDS, EMPTY)
-    return bool(rewards.mean <= 0 and rewards.variance <= ROUNDING * rewards.mean**2)
+    is_flat = rewards.mean <= 0 and rewards.variance <= ROUNDING * rewards.mean**2
+    return statistics.get(FINDS, EMPTY).size < ENOUGH_FINDS or bool(is_flat and episodes_have_one_length(statistics))
+
+
+def smoothness(statistics: Statistics) -> float:
+    """The correlation from one step to the next, among the quicker of the observed numbers."""
+    if CHANGES not in statistics or VECTOR not in statistics:
+        return 0.0
+    changes, variance = statistics[CHANGES].variance, statistics[VECTOR].variance
+    varies = variance > ROUNDING * statistics[VECTOR].mean ** 2
+    correlations = 1 - changes[varies] / (2 * variance[varies])
+    return float(np.clip(np.quantile(correlations, SMOOTHNESS_QUANTILE), 0, MOST_CORRELATION)) if varies.any() else 0.0
 
 
 class CorrelatedNoise:
     """Each draw has the usual distribution, so the policy's log-probabilities hold; but it resembles the one before.
 
-    Independent draws cancel out within a few steps, and so never push one way for long enough to reach a far goal.
+    Independent draws cancel out within a few steps, and so never push one way for long enough to move a slow system.
     """
 
     def __init__(self, rng: np.random.Generator, envs: int) -> None:
         self._rng, self.random = rng, rng.random
-        self._correlations = np.zeros((envs, 1), np.float32)
+        self._of_choices, self._of_numbers = np.zeros((2, envs, 1), np.float32)  # Each environment's correlation.
         self._gumbel: Any = None
         self._normal: Any = None
 
-    def drawn_afresh(self, strength: float) -> Self:
-        """Gives each environment a time scale of its own, since nobody knows the task's."""
-        steps = LONGEST_STEPS ** np.sqrt(self._rng.random(self._correlations.shape))
-        self._correlations[:] = strength * (1 - 1 / steps)
+    def fitted(self, statistics: Statistics, strength: float) -> Self:
+        """In a search, each environment draws a time scale of its own, since nobody knows the task's."""
+        if is_searching(statistics):
+            steps = LONGEST_STEPS ** np.sqrt(self._rng.random(self._of_numbers.shape))
+            self._of_choices[:] = self._of_numbers[:] = strength * (1 - 1 / steps)
+        else:
+            self._of_choices[:], self._of_numbers[:] = 0, strength * smoothness(statistics)
         return self
 
     def gumbel(self, *, size: Any) -> np.ndarray:
-        fresh, kept = self._rng.gumbel(size=size), self._rng.random(self._correlations.shape) < self._correlations
-        self._gumbel = fresh if self._gumbel is None else np.where(kept[..., None], self._gumbel, fresh)
-        return self._gumbel
+        fresh = self._rng.gumbel(size=size)
+        if self._gumbel is not None and self._of_choices[0, 0]:
+            fresh = np.where(
+                (self._rng.random(self._of_choices.shape) < self._of_choices)[..., None], self._gumbel, fresh
+            )
+        self._gumbel = fresh
+        return fresh
 
     def standard_normal(self, size: Any, dtype: Any) -> np.ndarray:
-        fresh, kept = self._rng.standard_normal(size, dtype), self._correlations
+        fresh, kept = self._rng.standard_normal(size, dtype), self._of_numbers
         self._normal = fresh if self._normal is None else kept * self._normal + np.sqrt(1 - kept * kept) * fresh
         return self._normal

@@ -1,20 +1,19 @@
-"""Finds out from training's episodes whether they all have one length, as a simulated day, week or season has."""
+"""What the lengths of training's episodes say about a task: how far to look ahead, and whether they keep in step."""
 
 import numpy as np
 
 from rl_cluster.maths.moments import EMPTY, EXPERIENCE, Moments, Statistics
-from rl_cluster.rollout import Episode, Rollout
+from rl_cluster.rollout import Episode
 
-LENGTHS, TERMINATIONS = EXPERIENCE + "lengths", EXPERIENCE + "terminations"
+LENGTHS = EXPERIENCE + "lengths"
 FEWEST_EPISODES = 8
 ROUNDING = 1e-12  # A smaller variance comes from rounding, and not from values that differ.
+# The discount looks ahead for this share of an episode, within these steps. A longer horizon is a noisier one.
+HORIZON_SHARE, SHORTEST_HORIZON, LONGEST_HORIZON = 1 / 3, 100, 500
 
 
-def lengths_of(rollout: Rollout, episodes: list[Episode]) -> Statistics:
-    """The moments of the episodes' lengths, and of whether they terminated."""
-    ended = rollout.real & (rollout.terminated | rollout.truncated)
-    lengths = np.array([episode.length for episode in episodes], float)
-    return {LENGTHS: Moments.of(lengths), TERMINATIONS: Moments.of(rollout.terminated[ended])}
+def lengths_of(episodes: list[Episode]) -> Statistics:
+    return {LENGTHS: Moments.of(np.array([episode.length for episode in episodes], float))} if episodes else {}
 
 
 def episodes_have_one_length(statistics: Statistics) -> bool:
@@ -22,9 +21,5 @@ def episodes_have_one_length(statistics: Statistics) -> bool:
     return bool(lengths.size >= FEWEST_EPISODES and lengths.variance < ROUNDING)
 
 
-def ends_on_time(statistics: Statistics) -> bool:
-    """Whether every episode has terminated at the same step. A constant in the rewards then favours no action.
-
-    It would only give the critic a large value to learn, which runs down with the time that is left.
-    """
-    return episodes_have_one_length(statistics) and bool(statistics[TERMINATIONS].mean > 1 - ROUNDING)
+def gamma_for(episode_steps: float) -> float:
+    return round(1 - 1 / min(max(HORIZON_SHARE * episode_steps, SHORTEST_HORIZON), LONGEST_HORIZON), 4)

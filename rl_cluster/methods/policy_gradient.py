@@ -38,6 +38,8 @@ class PolicyGradient(GradientMethod):
     value_weight: NonNegative = 0.5
     critic_learning_rate: Auto | Positive = "auto"
     clip: Constant[float] = 0.0
+    bound_weight: Constant[float] = 0.0
+    log_std_pace: Constant[float] = 1.0
     clip_schedule: Schedule = "constant"
 
     def at(self, context: Context) -> Self:
@@ -96,10 +98,6 @@ class PolicyGradient(GradientMethod):
             statistics["advantages"] = statistics["advantages"].at_most(advantages.size)
         return statistics
 
-    def centers_rewards(self, statistics: Statistics) -> bool:
-        """Whether the average reward is taken off each reward."""
-        return self.continuing
-
     @property
     def fits_critic_apart(self) -> bool:
         """Whether the policy and the critic have a loss each."""
@@ -137,7 +135,7 @@ class PolicyUpdate:
         self.network.normaliser.load(statistics)
         self.metrics, self.moments = {}, {}
         batch = Batch.of(rollout, method.whole_episodes)
-        rewards = scaled_rewards(rollout, statistics, method.centers_rewards(statistics))
+        rewards = scaled_rewards(rollout, statistics, method.continuing)
         outputs = self.network.forward(batch.features, batch.memory, track=track)
         advantages, targets = method.advantages(self, rollout, rewards, outputs)
         if method.normalize_advantages:
@@ -169,14 +167,22 @@ class PolicyUpdate:
 
     def gradient(self, batch: Batch, outputs: Outputs, part: str = "all") -> np.ndarray:
         """The gradient of the one loss, at the outputs that were tracked last."""
+        by_policy: Any
+        by_values: Any
         if self.method.has_own_loss:
             from rl_cluster.methods.torch_loss import output_gradients
 
-            *gradients, self.metrics = output_gradients(self.method.loss, batch, outputs)
-            return self.network.backward(*gradients)
-        by_policy = None if part == "critic" else self.policy_loss(batch, outputs)[1]
-        with_critic = part != "actor" and outputs.values is not None
-        by_values = self.value_loss(batch, outputs.values, self.method.value_weight)[1] if with_critic else None
+            by_policy, by_values, self.metrics = output_gradients(self.method.loss, batch, outputs)
+        else:
+            by_policy = None if part == "critic" else self.policy_loss(batch, outputs)[1]
+            with_critic = part != "actor" and outputs.values is not None
+            by_values = self.value_loss(batch, outputs.values, self.method.value_weight)[1] if with_critic else None
+        if (weight := self.method.bound_weight) and (actions := self.network.actions).numbers:
+            # Far past a bound, every sampled action is clipped to the same value, and no reward could bring it back.
+            excess = outputs.policy.means - outputs.policy.means.clip(*actions.limits)
+            by_policy[:, actions.outputs - actions.numbers : actions.outputs] += (
+                weight * batch.sample_weights[:, None] * excess
+            )
         return self.network.backward(by_policy, by_values)
 
     def descend(self, batch: Batch, outputs: Outputs | None = None, part: str = "all") -> None:
@@ -184,6 +190,8 @@ class PolicyUpdate:
         wanted = {"actor": part != "critic", "critic": part != "actor"}
         outputs = outputs or self.network.forward(batch.features, batch.memory, track=True, **wanted)
         change = self.descent.change(self.method, self.gradient(batch, outputs, part), part)
+        if self.method.log_std_pace != 1:
+            change[self.network.log_stds] *= self.method.log_std_pace
         self.network.move(change, self.descent.parts[part])
 
 

@@ -25,7 +25,7 @@ def settled(job: Job, task: Task) -> tuple[Job, dict[str, Any] | None, str | Non
     if job.algorithm != "auto":
         return job, None, None
     settings, reasons = choose(job, task, design(job, task))
-    named = [f"{key}={settings[key]:g}" for key in ANNOUNCED if key in settings.keys() - job.method.model_fields_set]
+    named = [f"{key}={settings[key]}" for key in ANNOUNCED if key in settings.keys() - job.method.model_fields_set]
     details = f" ({' '.join(named)})" if named else ""
     announcement = f"auto chose {settings['algorithm']}{details} for {', '.join(reasons)}"
     return with_choice(job, settings), settings, announcement

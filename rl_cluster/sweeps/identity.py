@@ -69,7 +69,7 @@ def question_of(job: Job, environment: str) -> str:
     """The same for jobs that get one answer from `auto`, whatever their budgets and the numbers in their keys."""
     network, method = job.network, job.method
     shape = [network.kind, network.hidden == [], network.shared, network.image_layout, bool(network.trunk)]
-    keys = [sorted(method.model_fields_set), method.rollout_steps == "auto", method.separate_critic]
+    keys = [sorted(method.model_fields_set), method.rollout_steps == "auto", method.separate_critic, method.continuing]
     return _digest([environment, job.step_cost, bool(job.init_from), shape, keys])
 
 

@@ -8,11 +8,16 @@ import pytest
 from gymnasium import spaces
 
 import rl_cluster
-from rl_cluster.job_loading import make_job
-from rl_cluster.methods.exploration import ENOUGH_FINDS, FINDS, CorrelatedNoise, is_searching
+from rl_cluster.methods.exploration import (
+    ENOUGH_FINDS,
+    FINDS,
+    MOST_CORRELATION,
+    CorrelatedNoise,
+    is_searching,
+    smoothness,
+)
 from rl_cluster.methods.window import Window
 from rl_cluster.runs.checkpoints import load_checkpoint
-from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.server import ParameterServer
 from tests.probes import Cue
@@ -145,7 +150,7 @@ def test_the_steps_shorten_until_they_keep_to_the_kl_target_and_a_resume_goes_on
 
 @pytest.mark.parametrize("kind", ["gumbel", "normal"])
 def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kind):
-    noise, rng = CorrelatedNoise(np.random.default_rng(0), 20_000).drawn_afresh(1), np.random.default_rng(1)
+    noise, rng = CorrelatedNoise(np.random.default_rng(0), 20_000).fitted({}, 1), np.random.default_rng(1)
 
     def draw(source):
         return (
@@ -184,8 +189,8 @@ class Weather(gymnasium.Env):
 
     observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
 
-    def __init__(self, noise=0, bill=0):
-        self.noise, self.bill = noise, bill
+    def __init__(self, noise):
+        self.noise = noise
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -193,7 +198,7 @@ class Weather(gymnasium.Env):
         return 0, {}
 
     def step(self, action):
-        reward = (action == self.rain) - self.bill + self.noise * self.np_random.normal()
+        reward = (action == self.rain) + self.noise * self.np_random.normal()
         self.day, self.rain = self.day + 1, int(self.np_random.random() < 0.5)
         return self.rain, reward, self.day == 10, False, {}
 
@@ -207,17 +212,6 @@ def test_twins_see_past_luck_that_no_action_changes(train):
     assert chance_of_the_right_action() > 0.95 > 0.9 > chance_of_the_right_action(pair_episodes=False)
 
 
-def test_a_constant_bill_is_kept_from_the_critic_where_episodes_end_on_time(train):
-    def value(**changes):
-        job = {"env": Weather, "env_kwargs": {"bill": 1000}, "algorithm": "auto", "stop": {"steps": 3000}}
-        network = prepare(make_job(job | {"workers": 0})).plan.setup(None).network()
-        snapshot = load_checkpoint(train(**job, **changes).path).snapshot
-        network.load(snapshot.weights)
-        return network.forward({"vector": np.eye(2, dtype=np.float32)}).values.mean()
-
-    assert abs(value()) < 0.05 and value(center_rewards=False) < -0.5
-
-
 def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(train):
     class Strict(FarGoal):
         def step(self, action):
@@ -228,7 +222,31 @@ def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(
     assert statistics[FINDS].size > ENOUGH_FINDS and is_searching(statistics)
 
 
-def test_rewards_are_not_centred_where_the_policy_decides_when_an_episode_ends(train):
-    job = {"env": "CartPole-v1", "algorithm": "auto", "stop": {"steps": 3000}}
-    centred, plain = (load_checkpoint(train(**job, center_rewards=flag).path).snapshot for flag in (True, False))
-    np.testing.assert_array_equal(centred.weights, plain.weights)
+class Drift(gymnasium.Env):
+    """Its one number keeps so much of itself from step to step. It ends its own episodes."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, kept=0, length=600):
+        self.kept, self.length = kept, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level, self.time = 0.0, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.level, self.time = self.kept * self.level + self.np_random.normal(), self.time + 1
+        return np.array([1000 + 50 * self.level], np.float32), 1.0, False, self.time == self.length, {}
+
+
+@pytest.mark.parametrize(("kept", "correlation"), [(-0.5, 0), (0.5, 0.5), (0.95, MOST_CORRELATION)])
+def test_the_noise_is_as_smooth_as_the_observations(train, kept, correlation):
+    run = train(env=Drift, env_kwargs={"kept": kept}, algorithm="auto", stop={"steps": 5000})
+    assert smoothness(load_checkpoint(run.path).snapshot.statistics) == pytest.approx(correlation, abs=0.06)
+
+
+@pytest.mark.parametrize(("length", "gamma"), [(30, 0.99), (600, 0.995), (2000, 0.998)])
+def test_the_discount_follows_the_length_of_episodes_that_no_time_limit_declares(train, length, gamma):
+    run = train(env=Drift, env_kwargs={"length": length}, algorithm="auto", envs_per_worker=1, stop={"steps": 2600})
+    assert run.metrics[-1]["gamma"] == gamma

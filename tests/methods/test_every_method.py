@@ -163,7 +163,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
                 load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
         for value in other_values(key, job.method):
-            if key in ("center_rewards", "pair_episodes", "correlated_noise_steps", "kl_target"):
+            if key in ("pair_episodes", "correlated_noise_steps", "kl_target"):
                 continue  # Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
             if (key, value) == ("optimizer", "muon"):
                 deep = {"network": {"hidden": [4, 4]}}
