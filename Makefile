@@ -33,9 +33,11 @@ bench-handover: .venv/.test
 	$(BIN)/python -m benchmarks.overhead 1371b44
 
 # A failed install must not look up to date, so the folder is dated back until pip is done.
+# Pip compiles every package but an editable one, and Python may be set never to store what it compiles.
 .venv: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) . || { touch -t 200001010000 .venv; exit 1; }
+	$(BIN)/python -m compileall -q rl_cluster
 	touch .venv
 
 # The extras for tests, or for benchmarks.

@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.classic_control import PendulumEnv
 
 from benchmarks.peers import FOREVER, TUNED_BY_TASK
 from benchmarks.results import Results
@@ -29,20 +30,20 @@ RATE_SECONDS = 20
 PEER = TUNED_BY_TASK["Pendulum-v1"] | {"envs": WORKERS, "n_steps": 32, "processes": True}
 
 
-class Uneven(gymnasium.Wrapper):
+class Uneven(PendulumEnv):
     """Waits a log-normal time for each step, and longer for a reset."""
 
     def __init__(self) -> None:
-        super().__init__(gymnasium.make("Pendulum-v1", disable_env_checker=True).unwrapped)
+        super().__init__()
         self._random = random.Random()
 
     def reset(self, **options: Any) -> Any:
         time.sleep(RESET_SECONDS)
-        return self.env.reset(**options)
+        return super().reset(**options)
 
     def step(self, action: Any) -> Any:
         time.sleep(self._random.lognormvariate(math.log(STEP_SECONDS) - SIGMA**2 / 2, SIGMA))
-        return self.env.step(action)
+        return super().step(action)
 
 
 gymnasium.register(ENV.partition(":")[2], "benchmarks.uneven:Uneven", max_episode_steps=EPISODE_STEPS)
@@ -75,7 +76,7 @@ def main() -> None:
     for algorithm in options.algorithms:
         steps = options.results.of(rate, algorithm=algorithm)
         print(f"{algorithm}: {steps:,.0f} steps a second, {steps / SIMULATORS_RATE:.0%} of the simulators'", flush=True)
-        missed += [f"the rate of {algorithm}"] * (steps < LEAST_SHARE * SIMULATORS_RATE)
+        missed += [f"the rate of {algorithm}"] * bool(steps < LEAST_SHARE * SIMULATORS_RATE)
     times: dict[str, list[float]] = {"ours": [], "peer": []}
     for seed in options.seeds:
         for entrant, own in times.items():

@@ -14,6 +14,7 @@ from rl_cluster import __version__
 from rl_cluster.cli import service, sweeps
 from rl_cluster.cli.arguments import Address, Folder, JobAndOverrides, Out, Overrides, overrides_from, split_args
 from rl_cluster.cli.results import describe_evaluation, describe_run, plain_warnings, working
+from rl_cluster.cluster.fork_server import fork_server
 from rl_cluster.errors import JobError, RunFailed, Terminated
 from rl_cluster.secrecy import redact_stream
 
@@ -52,13 +53,16 @@ def options(
 @app.command()
 def train(args: JobAndOverrides = None, out: Out = None, address: Address = None) -> None:
     """Train a job, such as: rl-cluster train env=CartPole-v1 stop.return=475"""
-    from rl_cluster.job_loading import load_job
+    with fork_server() as forks:  # Its imports use a core that is idle during ours.
+        from rl_cluster.job_loading import load_job
 
-    job = load_job(*split_args(args))
-    from rl_cluster import api
+        job = load_job(*split_args(args))
+        if address or not job.workers:
+            forks.stop()
+        from rl_cluster import api
 
-    with working():
-        run = api.train_job(job, out, address, progress=True)
+        with working():
+            run = api.train_job(job, out, address, progress=True)
     print(describe_run(run.path, run.summary))
 
 

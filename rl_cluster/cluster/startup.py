@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import socket
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +13,7 @@ from unittest.mock import patch
 import ray
 
 from rl_cluster.cluster.capacity import shortage
+from rl_cluster.cluster.fork_server import EMBEDDED_VARIABLES, fork_server, socket_folder
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job
@@ -21,14 +21,6 @@ from rl_cluster.service import ray_patches
 from rl_cluster.service.handover import offered_to_workers
 from rl_cluster.service.shipping import runtime_env
 
-EMBEDDED_VARIABLES = {
-    # Despite its name, this keeps every Ray process on loopback on Linux too.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "RAY_worker_niceness": "0",  # At Ray's default of 15, any other busy process starves training.
-    "OPENBLAS_NUM_THREADS": "1",
-}
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -71,8 +63,7 @@ def connect(job: Job, address: str) -> None:
 @contextlib.contextmanager
 def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = "actors") -> Iterator[None]:
     """A private Ray on loopback that tries no outside address and leaves no files."""
-    # Unix sockets live here, and their paths may have only 107 bytes.
-    folder = tempfile.mkdtemp(prefix="rl", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")
+    folder = socket_folder()
     cpus = cpus or usable_cores()
     system_config = {
         "preload_python_modules": [f"rl_cluster.cluster.{preload}"],
@@ -86,7 +77,8 @@ def embedded_ray(warm_workers: int = 0, cpus: int | None = None, preload: str = 
         # Without a token, Ray would write one in the user's home, and say so.
         stack.enter_context(patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex()))
         with patch.dict(os.environ, EMBEDDED_VARIABLES):
-            address = stack.enter_context(ray_patches.embedded_node(min(warm_workers, 2 * cpus + 1), **settings))
+            launcher = stack.enter_context(fork_server()).launcher
+            address = stack.enter_context(ray_patches.embedded_node(warm_workers, launcher, **settings))
             stack.callback(ray.shutdown)
             ray_patches.init(address=address, **QUIET)
         yield

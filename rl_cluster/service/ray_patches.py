@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import resource
+import shlex
 import signal
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,8 +65,8 @@ def start_jobs_node(host: str, port: int, cpus: int, folder: str) -> Node:
 
 
 @contextlib.contextmanager
-def embedded_node(warm_workers: int, **settings: Any) -> Iterator[str]:
-    """Runs only a GCS, a raylet and its workers. Yields the address."""
+def embedded_node(warm_workers: int, launcher: list[str], **settings: Any) -> Iterator[str]:
+    """Runs only a GCS, a raylet and its workers, whose commands it gives to `launcher`. Yields the address."""
     with contextlib.ExitStack() as stack:
         # Ray caches the first token that it reads, and a later cluster will have another.
         (tokens := _raylet.AuthenticationTokenLoader.instance()).reset_cache()
@@ -80,22 +82,26 @@ def embedded_node(warm_workers: int, **settings: Any) -> Iterator[str]:
             # The answer only sets a flag of the dashboard's agent, and importing a web server for it takes 0.2 s.
             starting.enter_context(patch.object(utils, "get_dashboard_dependency_error"))
             starting.enter_context(patch.object(services, "get_node", _get_node))
-            node = _start_node(functools.partial(_lean_raylet, warm_workers), include_log_monitor=False, **settings)
+            edit = functools.partial(_lean_raylet, warm_workers, launcher)
+            node = _start_node(edit, include_log_monitor=False, **settings)
             stack.callback(_kill, node)
         yield node.gcs_address
 
 
-def _lean_raylet(warm_workers: int, command: list[str]) -> list[str]:
+def _lean_raylet(warm_workers: int, launcher: list[str], command: list[str]) -> list[str]:
     if services.RAYLET_EXECUTABLE not in command:
         return command
     given = dict(word.split("=", 1) for word in command if "=" in word)
     for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"):
         # The raylet waits for each agent to write down its port; -1 stands for none.
         _raylet.persist_port(given["--session_dir"], given["--node_id"], getattr(_raylet, f"{port}_PORT_NAME"), -1)
+    # The raylet drops the setup script if it is the second word, and otherwise adds an argument for it.
+    python, setup, *worker = shlex.split(given["--python_worker_command"])
     changed = {
         # Ray would start a worker for each core, however few the job needs.
         "--num_prestart_python_workers": warm_workers,
         "--maximum_startup_concurrency": max(warm_workers, 2),
+        "--python_worker_command": subprocess.list2cmdline([python, setup, *launcher, *worker]),
         # The two agents serve the dashboard and runtime environments, and add a second to the start.
         "--dashboard_agent_command": IDLE_AGENT,
         "--runtime_env_agent_command": IDLE_AGENT,

@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -18,7 +19,8 @@ import ray
 from ray._private import auto_init_hook, ray_constants, services
 from ray._private.node import Node
 
-from rl_cluster.cluster.startup import EMBEDDED_VARIABLES, embedded_ray
+from rl_cluster.cluster.fork_server import EMBEDDED_VARIABLES
+from rl_cluster.cluster.startup import embedded_ray
 from rl_cluster.service import ray_patches
 from tests.cluster.service import free_port
 from tests.commands import PATIENCE, ROOT, alive, wait_until
@@ -52,8 +54,10 @@ def start():
         try:
             with embedded_ray(warm_workers=1, cpus=3):  # Ray ends idle workers beyond one for each core.
                 processes = {child.name(): child for child in set(psutil.Process().children()) - before}
-                commands = {Path(call.args[1][0]).name: call.args[1] for call in edit.call_args_list}
-                family = processes["raylet"].children()
+                commands = {Path(call.args[2][0]).name: call.args[2] for call in edit.call_args_list}
+                forks = processes.pop(Path(sys.executable).name)
+                wait_until(lambda: forks.children() and len(processes["raylet"].children()) == 2)
+                family = [*processes["raylet"].children(), forks, *forks.children()]
                 yield SimpleNamespace(stand_ins=stand_ins, commands=commands, processes=processes, family=family)
         finally:
             signal.signal(signal.SIGTERM, handler)
@@ -97,7 +101,7 @@ class TestOneEmbeddedStart:
         meant, given = start.commands["raylet"], start.processes["raylet"].cmdline()
         assert {word.partition("=")[0] for word in given} == {word.partition("=")[0] for word in meant}
         assert [member.name() for member in start.family].count("cat") == 2
-        assert len(start.family) == 3  # The two agents, and one worker.
+        assert len(start.family) == 4  # The two agents, the fork server and one worker.
 
     def test_the_token_is_the_runs_own(self, start, home):
         headers = ray._raylet.AuthenticationTokenLoader.instance().get_token_for_http_header()
