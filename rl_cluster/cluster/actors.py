@@ -20,10 +20,11 @@ from rl_cluster.runs.signals import accept_sigterm
 from rl_cluster.service.handover import collect_from_driver
 from rl_cluster.service.shipping import workdir_here
 from rl_cluster.training.exchange import exchange
+from rl_cluster.training.learner_checks import Outcome
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering
 from rl_cluster.training.packed_plan import PackedPlan, pack_with, unpacked_in
 from rl_cluster.training.plan import Plan
-from rl_cluster.training.server import Outcome, ParameterServer
+from rl_cluster.training.server import ParameterServer
 from rl_cluster.training.worker import Worker
 
 HEARTBEAT_SECONDS = 1.0

@@ -109,6 +109,8 @@ class ActionCodec:
         if type(self.space) is spaces.Discrete:
             choices = rows[:, 0].astype(int)
             return (choices + self._start if self._start else choices).tolist()
+        if type(self.space) is spaces.Box and self.space.shape:
+            return list(self.values(self.leaves[0], rows).astype(self.space.dtype).reshape(-1, *self.space.shape))
         parts = self.decode(rows)
         lists = {
             leaf.path: parts[leaf.path].tolist()

@@ -48,7 +48,7 @@ KL_RESPONSE, KL_FACTORS, LEAST_STEP_SHARE = 0.25, (0.6, 1.25), 0.02
 
 class A3CPPO(PolicyGradient):
     asynchronous: ClassVar = True
-    schedules: ClassVar = PolicyGradient.schedules | {"kl_target": "schedule"}
+    schedules: ClassVar = PolicyGradient.schedules | {"kl_target": "schedule", "log_std_learning_rate": "schedule"}
 
     gamma: Auto | Fraction = 0.99  # type: ignore[assignment]
     learning_rate: Positive = 1e-3
@@ -58,7 +58,7 @@ class A3CPPO(PolicyGradient):
     clip: NonNegative = 0.2
     max_staleness: MaxStaleness = "auto"
     bound_weight: NonNegative = 0.0
-    log_std_pace: NonNegative = 1.0
+    log_std_learning_rate: Auto | NonNegative = "auto"
     kl_target: NonNegative = 0.0
     batch_steps: Auto | Steps = "auto"
     window: Auto | Width = "auto"

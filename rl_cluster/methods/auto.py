@@ -32,20 +32,21 @@ def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
         keys = sorted(method.model_fields_set - set(A3CPPO.job_keys()))
         return Choice({"algorithm": name}, [f"the job's {' and '.join(keys)}"])
     actions, budget = ActionCodec(task.action_space), job.stop.steps or math.inf
-    settings = {
+    settings: Settings = {
         "algorithm": name,
         "schedule": "decay",
         "entropy_schedule": "decay",
         "gamma": gamma_for(task.time_limit or 0) if task.time_limit or method.continuing else "auto",
         "gae_lambda": 0.97 if (task.time_limit or 0) >= LONG_EPISODE_STEPS else 0.95,
-        "entropy_weight": round(0.01 / math.sqrt(1 if actions.groups else actions.numbers), 4),
+        "entropy_weight": 0.01 if actions.groups else round(0.04 / actions.numbers, 5),
         "correlated_noise_steps": round(min(MOST_NOISE_STEPS, NOISE_SHARE * budget)) * (not job.init_from),
         "bound_weight": 1.0 if actions.numbers else 0.0,
-        "log_std_pace": 0.25,
         "pair_episodes": True,
         "network": _network(job, architecture, actions),
     }
     settings |= _learning(job, architecture, budget)
+    if actions.numbers:  # The same for each sample, however many a minibatch has.
+        settings["log_std_learning_rate"] = settings.get("minibatch_size", method.minibatch_size) / 20_000
     if method.whole_episodes or method.rollout_steps != "auto":  # The job has said what a batch is.
         settings.pop("batch_steps", None)
     return Choice(settings, _reasons(job, task, architecture, actions))
@@ -57,7 +58,9 @@ def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:
     settings = {"batch_steps": batch, "window": USUAL_WINDOW * USUAL_BATCH_STEPS // batch, "epochs": epochs}
     if not architecture.needs_torch:
         optimizer = "adam" if "momentum" in job.method.model_fields_set else "muon"
-        return settings | {"optimizer": optimizer, "learning_rate": 1.5e-3, "kl_target": 0.015}
+        minibatch, learning_rate = (512, 3e-3) if batch > 512 else (256, 2e-3)
+        steps = {"minibatch_size": minibatch, "learning_rate": learning_rate, "kl_target": 0.015}
+        return settings | steps | {"optimizer": optimizer}
     # Every update runs the trunk over the whole window, which costs more than cheap steps are worth.
     settings["window"] = 1 if job.step_cost == "cheap" else USUAL_WINDOW
     images = {"learning_rate": 7e-4, "epochs": epochs // 2, "clip": 0.15, "gamma": 0.99, "gae_lambda": 0.95}

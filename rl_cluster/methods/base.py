@@ -278,7 +278,7 @@ class Method(Section):
     def reported_settings(self) -> Metrics:
         """The settings that each line of metrics.jsonl shows."""
         keys = [key for key in ("learning_rate", *self.scheduled_keys) if key in self.job_keys()]
-        return {key: getattr(self, key) for key in keys if key != "critic_learning_rate"}
+        return {key: value for key in keys if key != "critic_learning_rate" and (value := getattr(self, key)) != "auto"}
 
     def faults(self, job: Job) -> dict[str, Any]:
         """Reasons to refuse the job, each with whether it holds."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from rl_cluster.envs.observations import VECTOR
 from rl_cluster.maths.moments import EMPTY, EXPERIENCE, Moments, Statistics
-from rl_cluster.methods.horizon import ROUNDING, episodes_have_one_length
+from rl_cluster.methods.horizon import LENGTHS, ROUNDING, episodes_have_one_length
 from rl_cluster.networks.normaliser import RECENT_REWARDS
 from rl_cluster.rollout import Rollout
 
@@ -14,7 +14,8 @@ FINDS, CHANGES = EXPERIENCE + "finds", EXPERIENCE + "changes"
 ENOUGH_FINDS = 20  # To end the search.
 LONGEST_STEPS = 50  # For which the noise of a search keeps its direction.
 # Outside a search, the noise is as smooth as this quantile of the observed numbers are, and at most this correlated.
-SMOOTHNESS_QUANTILE, MOST_CORRELATION = 0.25, 0.8
+SMOOTHNESS_QUANTILE, MOST_CORRELATION = 0.25, 0.92
+FEWEST_TURNS = 50  # Outside a search, the noise changes its direction at least so often in an episode.
 
 
 def evidence_in(rollout: Rollout, numbers: int) -> Statistics:
@@ -28,7 +29,8 @@ def evidence_in(rollout: Rollout, numbers: int) -> Statistics:
 
 def is_searching(statistics: Statistics) -> bool:
     """Many simulators report their time limit as a termination, which is no find while nothing else has happened."""
-    rewards = statistics.get(RECENT_REWARDS, EMPTY)
+    if not (rewards := statistics.get(RECENT_REWARDS)):  # Most tasks need none, and a wild start can set them back.
+        return False
     is_flat = rewards.mean <= 0 and rewards.variance <= ROUNDING * rewards.mean**2
     return statistics.get(FINDS, EMPTY).size < ENOUGH_FINDS or bool(is_flat and episodes_have_one_length(statistics))
 
@@ -40,7 +42,8 @@ def smoothness(statistics: Statistics) -> float:
     changes, variance = statistics[CHANGES].variance, statistics[VECTOR].variance
     varies = variance > ROUNDING * statistics[VECTOR].mean ** 2
     correlations = 1 - changes[varies] / (2 * variance[varies])
-    return float(np.clip(np.quantile(correlations, SMOOTHNESS_QUANTILE), 0, MOST_CORRELATION)) if varies.any() else 0.0
+    most = min(MOST_CORRELATION, 1 - FEWEST_TURNS / float(statistics[LENGTHS].mean) if LENGTHS in statistics else 1)
+    return max(0.0, min(most, float(np.quantile(correlations, SMOOTHNESS_QUANTILE)))) if varies.any() else 0.0
 
 
 class CorrelatedNoise:
@@ -62,6 +65,7 @@ class CorrelatedNoise:
             self._of_choices[:] = self._of_numbers[:] = strength * (1 - 1 / steps)
         else:
             self._of_choices[:], self._of_numbers[:] = 0, strength * smoothness(statistics)
+        self._fresh_share = np.sqrt(1 - self._of_numbers**2)
         return self
 
     def gumbel(self, *, size: Any) -> np.ndarray:
@@ -74,6 +78,6 @@ class CorrelatedNoise:
         return fresh
 
     def standard_normal(self, size: Any, dtype: Any) -> np.ndarray:
-        fresh, kept = self._rng.standard_normal(size, dtype), self._of_numbers
-        self._normal = fresh if self._normal is None else kept * self._normal + np.sqrt(1 - kept * kept) * fresh
+        fresh = self._rng.standard_normal(size, dtype)
+        self._normal = fresh if self._normal is None else self._of_numbers * self._normal + self._fresh_share * fresh
         return self._normal

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 CriticTargets = Literal["lambda", "monte-carlo", "bellman"]
 # A rollout lacks the rewards that matter most if recent ones have deviated by this many times its largest.
 RARE_REWARD_SPREAD = 10
+MOST_LOG_STD_GRADIENT = 0.5
 
 
 class PolicyGradient(GradientMethod):
@@ -39,7 +40,7 @@ class PolicyGradient(GradientMethod):
     critic_learning_rate: Auto | Positive = "auto"
     clip: Constant[float] = 0.0
     bound_weight: Constant[float] = 0.0
-    log_std_pace: Constant[float] = 1.0
+    log_std_learning_rate: Constant[Auto | NonNegative] = "auto"
     clip_schedule: Schedule = "constant"
 
     def at(self, context: Context) -> Self:
@@ -189,9 +190,11 @@ class PolicyUpdate:
         """One step of the optimiser."""
         wanted = {"actor": part != "critic", "critic": part != "actor"}
         outputs = outputs or self.network.forward(batch.features, batch.memory, track=True, **wanted)
-        change = self.descent.change(self.method, self.gradient(batch, outputs, part), part)
-        if self.method.log_std_pace != 1:
-            change[self.network.log_stds] *= self.method.log_std_pace
+        gradient, log_stds = self.gradient(batch, outputs, part), self.network.log_stds
+        change = self.descent.change(self.method, gradient, part)
+        if (rate := self.method.log_std_learning_rate) != "auto":
+            # Adam would shrink the noise as fast where it costs a little as where it spoils everything.
+            change[log_stds] = -rate * gradient[log_stds].clip(-MOST_LOG_STD_GRADIENT, MOST_LOG_STD_GRADIENT)
         self.network.move(change, self.descent.parts[part])
 
 

@@ -12,7 +12,8 @@ from rl_cluster.clock import awake_time
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, NonFinite, RunFailed
 from rl_cluster.maths.moments import merged
-from rl_cluster.methods.base import Context, Metrics, Regime
+from rl_cluster.methods.base import Context, Regime
+from rl_cluster.training.learner_checks import Outcome, check_state, checked_step, saved_state
 from rl_cluster.training.messages import Push, Reply, Snapshot, Status, Steering
 from rl_cluster.training.plan import Plan
 from rl_cluster.training.progress import REWARD_WINDOW, Progress
@@ -22,7 +23,6 @@ from rl_cluster.training.snapshotter import Snapshotter
 FAULT_LIMIT, FAULT_WINDOW = 5, 1000
 # A learner that is always due would otherwise keep workers that take turns with it from ever stepping again.
 MOST_UPDATES_PER_STEP = 32
-Outcome = tuple[np.ndarray, Metrics] | Exception  # Of one step of the learner.
 
 
 @dataclass
@@ -55,7 +55,7 @@ class ParameterServer:
         with users_code("starting the learner"):
             self.learner = self.method.learner(self._setup, {name: array.copy() for name, array in start.rule.items()})
         self._in_background = in_background if self.learner.own_clock else None
-        self._is_stepping = self._round_is_closed = False
+        self._is_stepping = self._is_behind = self._round_is_closed = False
         self.members: dict[int, Member] = {}
         self.stop_reason: str | None = self.progress.stop_reason()
         self.failure: str | None = None
@@ -145,13 +145,15 @@ class ParameterServer:
         return bool(self.stop_reason or (self._is_stepping and self.progress.stop_reason()))
 
     def _pace(self) -> dict[int, Reply]:
-        """While a paced learner steps, only as many workers go on as its next batch needs, the longest waiting first.
+        """While a paced learner is behind, only the workers that its next batch needs go on, the longest waiting first.
 
         More would only make the experience stale, and fill the server's memory.
         """
         count = len(self._ahead)
         if self._ahead and self._is_stepping and (regime := self._regime()).paced and not self._is_over:
-            count = regime.pushes_per_update - len(self._gathered) - (self._live_workers() - len(self._ahead))
+            missing = regime.pushes_per_update - len(self._gathered)
+            if self._is_behind or missing <= 0:
+                count = missing - (self._live_workers() - len(self._ahead))
         replies = {}
         for worker in list(self._ahead)[: max(0, count)]:
             replies[worker] = self._reply(worker, self.members[worker].incarnation)
@@ -237,7 +239,7 @@ class ParameterServer:
             context = self._context()
             if not self._hand_over(enough, context):
                 return
-            step = partial(self._step, self.weights, context)
+            step = partial(checked_step, self.learner, self.weights, context, self._setup.frozen)
             if self._in_background and not ending:
                 self._is_stepping = True
                 self._in_background(step)
@@ -256,32 +258,13 @@ class ParameterServer:
                     count = enough if exact else len(self._gathered)
                     self._received, self._gathered = self._gathered[:count], self._gathered[count:]
                     self.learner.receive([push.contribution for push in self._received], context)
-                _check_state(self.learner.state)
+                check_state(self.learner.state)
                 if (fresh or self.version < MOST_UPDATES_PER_STEP * context.steps) and self.learner.is_due(context):
                     return True
         except (RunFailed, JobError) as error:
             self.failure = str(error)
         self._accept()
         return False
-
-    def _step(self, weights: np.ndarray, context: Context) -> Outcome:
-        """It may run in another thread, so it touches nothing but the learner."""
-        weights.flags.writeable = False  # Replies and the candidates for evaluation hold the same array.
-        try:
-            with users_code("the learner"), np.errstate(all="ignore"):
-                result = self.learner.step(weights, context)
-                if not (isinstance(result, tuple) and np.shape(result[0]) == weights.shape):
-                    raise JobError(f"the learner's step should return {weights.size:,} weights and a dict of metrics")
-                # A learner with a network of its own may go on changing the array that it has returned.
-                updated = np.array(result[0], np.float32, copy=self.learner.own_clock or None)
-                if not np.isfinite(updated @ updated):
-                    raise NonFinite("the updated weights are not finite")
-                # A frozen weight has no gradient, but it may have momentum from before it was frozen.
-                if updated is not weights and self._setup.frozen is not None:
-                    np.copyto(updated, weights, where=self._setup.frozen)
-                return updated, {name: float(value) for name, value in result[1].items()}
-        except (RunFailed, JobError) as error:
-            return error
 
     def stepped(self, outcome: Outcome) -> dict[int, Reply]:
         self._is_stepping = False
@@ -290,6 +273,7 @@ class ParameterServer:
             if self.method.asynchronous:
                 self._review()
             self._learn()
+        self._is_behind = self._is_stepping  # The next batch was there before the learner was ready for it.
         if self.failure:
             return self.halt("failure")
         return self._open_round() | self._pace()
@@ -397,19 +381,4 @@ class ParameterServer:
         record = self.progress.record() | {"generation": self.generation}
         # A run that starts from this snapshot has lost the pushes that now wait.
         record["gradients_dropped"] += len(self._gathered) + len(self._received) + len(self._held) + len(self._round)
-        return Snapshot(
-            self.weights,
-            self.statistics,
-            {name: np.array(value, order="C") for name, value in self.learner.state.items() if _is_numeric(value)},
-            record,
-        )
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf")
-
-
-def _check_state(state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        if not _is_numeric(value):
-            raise JobError(f"the learner's state[{name!r}] should be a number or a NumPy array, to be saved")
+        return Snapshot(self.weights, self.statistics, saved_state(self.learner.state), record)

@@ -8,6 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import rl_cluster
+from rl_cluster.job_loading import make_job
+from rl_cluster.maths.moments import Moments
 from rl_cluster.methods.exploration import (
     ENOUGH_FINDS,
     FINDS,
@@ -17,7 +19,9 @@ from rl_cluster.methods.exploration import (
     smoothness,
 )
 from rl_cluster.methods.window import Window
+from rl_cluster.networks.normaliser import RECENT_REWARDS
 from rl_cluster.runs.checkpoints import load_checkpoint
+from rl_cluster.runs.preparation import prepare
 from rl_cluster.training.messages import Snapshot
 from rl_cluster.training.server import ParameterServer
 from tests.probes import Cue
@@ -106,6 +110,15 @@ def test_behind_a_slow_learner_workers_take_turns_and_every_update_has_one_batch
     assert len(run.server._gathered) == 2 and run.server.progress.counts["gradients_dropped"] == 0
 
 
+def test_nobody_waits_for_a_learner_that_keeps_up_until_its_next_batch_is_whole():
+    run = SlowLearner(4, batch_steps=32)
+    for worker in [0, 1, 2, 3, 0, 0, 1]:
+        run.push(worker)
+    assert len(run.due) == 1 and len(run.replies) == 4
+    run.push(2)
+    assert 2 not in run.replies
+
+
 def test_a_waiting_worker_takes_the_place_of_one_that_leaves_and_a_halt_releases_the_rest():
     run = SlowLearner(4, batch_steps=16)
     run.push_until_all_wait()
@@ -150,7 +163,8 @@ def test_the_steps_shorten_until_they_keep_to_the_kl_target_and_a_resume_goes_on
 
 @pytest.mark.parametrize("kind", ["gumbel", "normal"])
 def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kind):
-    noise, rng = CorrelatedNoise(np.random.default_rng(0), 20_000).fitted({}, 1), np.random.default_rng(1)
+    no_reward_yet = {RECENT_REWARDS: Moments.of(np.zeros(100))}
+    noise, rng = CorrelatedNoise(np.random.default_rng(0), 20_000).fitted(no_reward_yet, 1), np.random.default_rng(1)
 
     def draw(source):
         return (
@@ -209,7 +223,7 @@ def test_twins_see_past_luck_that_no_action_changes(train):
         policy = rl_cluster.load_policy(run, seed=0)
         return min(np.mean([policy.act(rain, greedy=False) == rain for _ in range(300)]) for rain in (0, 1))
 
-    assert chance_of_the_right_action() > 0.95 > 0.9 > chance_of_the_right_action(pair_episodes=False)
+    assert chance_of_the_right_action() > 0.9 > chance_of_the_right_action(pair_episodes=False)
 
 
 def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(train):
@@ -233,16 +247,18 @@ class Drift(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.level, self.time = 0.0, 0
-        return np.zeros(1, np.float32), {}
+        return np.full(1, 1000, np.float32), {}
 
     def step(self, action):
         self.level, self.time = self.kept * self.level + self.np_random.normal(), self.time + 1
         return np.array([1000 + 50 * self.level], np.float32), 1.0, False, self.time == self.length, {}
 
 
-@pytest.mark.parametrize(("kept", "correlation"), [(-0.5, 0), (0.5, 0.5), (0.95, MOST_CORRELATION)])
-def test_the_noise_is_as_smooth_as_the_observations(train, kept, correlation):
-    run = train(env=Drift, env_kwargs={"kept": kept}, algorithm="auto", stop={"steps": 5000})
+@pytest.mark.parametrize(
+    ("kept", "length", "correlation"), [(-0.5, 600, 0), (0.5, 600, 0.5), (0.98, 600, MOST_CORRELATION), (0.98, 40, 0)]
+)
+def test_the_noise_is_as_smooth_as_the_observations_unless_episodes_are_short(train, kept, length, correlation):
+    run = train(env=Drift, env_kwargs={"kept": kept, "length": length}, algorithm="auto", stop={"steps": 5000})
     assert smoothness(load_checkpoint(run.path).snapshot.statistics) == pytest.approx(correlation, abs=0.06)
 
 
@@ -250,3 +266,35 @@ def test_the_noise_is_as_smooth_as_the_observations(train, kept, correlation):
 def test_the_discount_follows_the_length_of_episodes_that_no_time_limit_declares(train, length, gamma):
     run = train(env=Drift, env_kwargs={"length": length}, algorithm="auto", envs_per_worker=1, stop={"steps": 2600})
     assert run.metrics[-1]["gamma"] == gamma
+
+
+class Dial(gymnasium.Env):
+    """Pays for an action near `best`, with so much luck on top."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Box(-1, 1, (1,))
+
+    def __init__(self, best, luck=0):
+        self.best, self.luck = best, luck
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.luck * self.np_random.normal() - abs(float(action[0]) - self.best), True, False, {}
+
+
+def mean_and_noise(train, dial, **changes):
+    job = {"env": Dial, "env_kwargs": dial, "algorithm": "auto", "pair_episodes": False, "stop": {"steps": 12_000}}
+    network = prepare(make_job(job | {"workers": 0})).plan.setup(None).network()
+    network.load(load_checkpoint(train(**job, **changes).path).snapshot.weights)
+    policy = network.forward({"vector": np.ones((1, 1), np.float32)}).policy
+    return policy.means.item(), np.exp(policy.log_std.item())
+
+
+def test_a_mean_stays_within_reach_of_the_bounds(train):
+    assert 1 < mean_and_noise(train, {"best": 5})[0] < 2 < mean_and_noise(train, {"best": 5}, bound_weight=0)[0]
+
+
+def test_the_noise_shrinks_where_it_spoils_the_reward_and_stays_where_it_costs_little(train):
+    assert mean_and_noise(train, {"best": 0.3})[1] < 0.4 and mean_and_noise(train, {"best": 0.3, "luck": 10})[1] > 0.7

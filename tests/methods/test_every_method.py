@@ -131,6 +131,7 @@ def other_values(key, method):
         "exploration_steps": [10],
         "target_period": [1],
         "temperature": [100],
+        "log_std_learning_rate": [0.1],
     }
     if key in special or choices:
         return [other for other in special.get(key, choices) if other != value]
@@ -163,7 +164,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
                 load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
         for value in other_values(key, job.method):
-            if key in ("pair_episodes", "correlated_noise_steps", "kl_target"):
+            if key in ("pair_episodes", "correlated_noise_steps", "kl_target", "bound_weight", "log_std_learning_rate"):
                 continue  # Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
             if (key, value) == ("optimizer", "muon"):
                 deep = {"network": {"hidden": [4, 4]}}
