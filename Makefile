@@ -8,7 +8,7 @@ train: .venv
 	$(BIN)/rl-cluster train jobs/cartpole.yaml
 
 test: .venv/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow

@@ -47,6 +47,7 @@ def kills(scratch: Path) -> dict:
     """CartPole to 475, through ten killed workers and two killed servers. The steps are slowed to make time."""
     victims = random.Random(1)
     settings = {"workers": 3, "envs_per_worker": "auto", "stop": {"return": 475, "steps": 2_000_000}, "evaluation": {}}
+    settings["algorithm"] = "a3c"
     with embedded_ray(cpus=3), LiveRun(scratch, {"step_seconds": 0.001}, checkpoint_seconds=2, **settings) as run:
         for turn in range(12):
             run.until_training(3)
@@ -99,7 +100,7 @@ def submitted(network: Network, job: str) -> str:
 def throughput(network: Network) -> dict:
     """The default job's rate, leaving out the first three seconds with both workers."""
     wait_until(lambda: all(network.hosts[name].run("pgrep raylet", check=False) for name in ("one", "two")), "Ray")
-    name = submitted(network, "env=CartPole-v1 stop.seconds=15")
+    name = submitted(network, "env=CartPole-v1 algorithm=a3c stop.seconds=15")
     network.laptop.run(f"sleep 20; rl-cluster logs --follow {name}")
     rows = [
         row

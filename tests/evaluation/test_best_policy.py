@@ -144,7 +144,8 @@ def test_a_target_is_confirmed_on_the_training_environment_and_the_best_is_score
 
 def test_periodic_evaluation_takes_at_most_a_twentieth_of_the_steps(train):
     counts = []
-    run = train(env=lambda env_index: Metered(env_index, counts, 8), envs_per_worker=8, stop={"steps": 40_000})
+    job = {"algorithm": "a3c", "envs_per_worker": 8, "stop": {"steps": 40_000}}
+    run = train(env=lambda env_index: Metered(env_index, counts, 8), **job)
     during = counts[: len(counts) - counts[::-1].index("training")]
     assert 0.01 < during.count("evaluation") / len(during) <= 0.05
     assert any("evaluation_score" in row for row in run.metrics[:-1])

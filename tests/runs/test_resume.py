@@ -94,7 +94,7 @@ def test_a_shared_critic_is_refused_a_step_size_of_its_own(train):
 
 
 def test_stored_keys_that_an_override_leaves_idle_go(train):
-    run = train(**JOB, algorithm="q-learning")
+    run = train(**JOB | {"algorithm": "q-learning"})
     with pytest.raises(JobError, match="epsilon: it would be ignored"):
         rl_cluster.resume(run, exploration="softmax", epsilon=0.1, **MORE)
     rl_cluster.resume(run, exploration="softmax", **MORE)
