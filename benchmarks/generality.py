@@ -55,7 +55,9 @@ CASES = {
 class Ours:
     def __init__(self, env, count, network):
         settings = {"env": env, "network": network, "envs_per_worker": count, "rollout_steps": STEPS}
-        self.plan, snapshot, _ = prepare(make_job(settings | {"algorithm": "a3c", "workers": 0, "stop": {"steps": 10**12}}))
+        self.plan, snapshot, _ = prepare(
+            make_job(settings | {"algorithm": "a3c", "workers": 0, "stop": {"steps": 10**12}})
+        )
         self.team = LocalTeam(self.plan)
         snapshot.record["generation"] = 0
         self.team.start(snapshot)

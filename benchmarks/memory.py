@@ -14,7 +14,9 @@ ROLES = {"ray::WorkerActor": "worker", "ray::ServerActor": "server"}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=["env=CartPole-v1", "algorithm=a3c"], help="as for rl-cluster train")
+    parser.add_argument(
+        "words", nargs="*", default=["env=CartPole-v1", "algorithm=a3c"], help="as for rl-cluster train"
+    )
     parser.add_argument("--steps", type=float, default=1e7)
     options = parser.parse_args()
     samples: dict[tuple[str, int], list[float]] = defaultdict(list)

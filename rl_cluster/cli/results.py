@@ -22,7 +22,7 @@ def describe_run(path: Path, summary: dict[str, Any]) -> str:
     if "average_value" in summary:
         score = f"reward per step {summary['reward_per_step'] or 0:.4g}"
     elif summary["return_mean"] is None:
-        score = "no episode has ended"
+        score = f"reward per step {summary['reward_per_step'] or 0:.4g}, as no episode has ended"
     else:
         score = f"mean return {summary['return_mean']:.5g} over the last {min(summary['episodes'], 100)} episodes"
     more = [f"stop.steps={2 * summary['steps'] or 1000}"]

@@ -8,7 +8,6 @@ import numpy as np
 
 from rl_cluster.errors import NonFinite
 from rl_cluster.job import Auto, Fraction, Job, NonNegative, Positive, Steps, Width, ZeroOrMoreSteps
-from rl_cluster.maths.moments import EMPTY
 from rl_cluster.maths.returns import shared_luck
 from rl_cluster.methods.base import (
     Acting,
@@ -24,7 +23,7 @@ from rl_cluster.methods.base import (
 )
 from rl_cluster.methods.descent import MaxStaleness, Momentum, staleness_limit
 from rl_cluster.methods.estimators import standardised_values
-from rl_cluster.methods.exploration import CorrelatedNoise, evidence_in
+from rl_cluster.methods.exploration import CorrelatedNoise, evidence_in, is_searching
 from rl_cluster.methods.full_batch import Epochs
 from rl_cluster.methods.horizon import LENGTHS, episodes_have_one_length, gamma_for, lengths_of
 from rl_cluster.methods.policy_gradient import PolicyGradient, PolicyUpdate
@@ -58,6 +57,7 @@ class A3CPPO(PolicyGradient):
     clip: NonNegative = 0.2
     max_staleness: MaxStaleness = "auto"
     bound_weight: NonNegative = 0.0
+    coverage_weight: NonNegative = 0.0
     log_std_learning_rate: Auto | NonNegative = "auto"
     kl_target: NonNegative = 0.0
     batch_steps: Auto | Steps = "auto"
@@ -90,10 +90,19 @@ class A3CPPO(PolicyGradient):
         return Regime(steps, pushes, staleness_limit(self.max_staleness, workers // pushes), paced=True)
 
     def at(self, context: Context) -> Self:
-        now = super().at(context)
-        if self.gamma != "auto":
-            return now
-        return now.changed({"gamma": gamma_for(float(context.statistics.get(LENGTHS, EMPTY).mean))})
+        now, changes = super().at(context), {}
+        if self.gamma == "auto":  # Until an episode has ended, the task may be one that never does.
+            lengths = context.statistics.get(LENGTHS)
+            changes["gamma"] = gamma_for(float(lengths.mean) if lengths else math.inf)
+        if self.coverage_weight:
+            changes["coverage_weight"] = (
+                self.coverage_weight * self.boldness(context) * is_searching(context.statistics)
+            )
+        return now.changed(changes)
+
+    def boldness(self, context: Context) -> float:
+        """The ways to explore further bias the gradient, so they fade out, from 1 to 0."""
+        return max(0, 1 - context.steps / steps) if (steps := self.correlated_noise_steps) else 0
 
     def reported_settings(self) -> Metrics:
         return super().reported_settings() | {"gamma": float(self.gamma)}
@@ -134,8 +143,7 @@ class SegmentWorker(WorkerRule[A3CPPO]):
         if self._should_pair(context) and acting.restart_in_pairs():
             self._paired = True
             self.forget()
-        # Correlated noise biases the gradient, so it fades out.
-        strength = max(0, 1 - context.steps / steps) if (steps := self.method.correlated_noise_steps) else 0
+        strength = self.method.boldness(context)
         acting.noise = self._correlated.fitted(context.statistics, strength) if strength else None
         rollout = self.collect(acting, context)
         moments = lengths_of(acting.ended)

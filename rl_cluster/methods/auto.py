@@ -9,7 +9,7 @@ from rl_cluster.job import Job
 from rl_cluster.methods.asynchronous_ppo import A3CPPO, USUAL_BATCH_STEPS, USUAL_WINDOW
 from rl_cluster.methods.horizon import gamma_for
 from rl_cluster.methods.table import auto_method
-from rl_cluster.networks.architecture import Architecture
+from rl_cluster.networks.architecture import Architecture, design
 
 Settings = dict[str, Any]
 SMALLEST_BATCH_STEPS = 256
@@ -18,6 +18,7 @@ FEWEST_UPDATES = 64  # A small budget gets smaller batches, so that it has room 
 BATCHES = {"cheap": (USUAL_BATCH_STEPS, 6), "moderate": (512, 12), "expensive": (SMALLEST_BATCH_STEPS, 20)}
 NOISE_SHARE, MOST_NOISE_STEPS = 0.5, 200_000  # Of the budget, for correlated noise.
 LONG_EPISODE_STEPS = 1000
+SMALL_IMAGE_NUMBERS, DENSE = 512, {"kind": "mlp"}  # Dense layers learn such a grid sooner than convolutions do.
 
 
 class Choice(NamedTuple):
@@ -25,12 +26,15 @@ class Choice(NamedTuple):
     reasons: list[str]
 
 
-def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
-    """It depends on the clock only through `job.step_cost`. `architecture` is what the job's own keys give."""
+def choose(job: Job, task: Task, source: Architecture | None = None) -> Choice:
+    """It depends on the clock only through `job.step_cost`. `source` is the network of `init_from`."""
     method, name = job.method, auto_method(job.settings())
     if not isinstance(method, A3CPPO):
         keys = sorted(method.model_fields_set - set(A3CPPO.job_keys()))
         return Choice({"algorithm": name}, [f"the job's {' and '.join(keys)}"])
+    architecture = design(job, task, source)
+    if flattens := _has_small_images(job, architecture):
+        architecture = design(job.model_copy(update={"network": job.network.model_copy(update=DENSE)}), task)
     actions, budget = ActionCodec(task.action_space), job.stop.steps or math.inf
     settings: Settings = {
         "algorithm": name,
@@ -41,15 +45,22 @@ def choose(job: Job, task: Task, architecture: Architecture) -> Choice:
         "entropy_weight": 0.01 if actions.groups else round(0.04 / actions.numbers, 5),
         "correlated_noise_steps": round(min(MOST_NOISE_STEPS, NOISE_SHARE * budget)) * (not job.init_from),
         "bound_weight": 1.0 if actions.numbers else 0.0,
+        "log_std_learning_rate": 0.05 if actions.numbers else "auto",
+        "coverage_weight": 0.3 if actions.groups and not job.init_from else 0.0,
         "pair_episodes": True,
-        "network": _network(job, architecture, actions),
+        "network": _network(job, architecture, actions) | (DENSE if flattens else {}),
     }
     settings |= _learning(job, architecture, budget)
-    if actions.numbers:  # The same for each sample, however many a minibatch has.
-        settings["log_std_learning_rate"] = settings.get("minibatch_size", method.minibatch_size) / 20_000
     if method.whole_episodes or method.rollout_steps != "auto":  # The job has said what a batch is.
         settings.pop("batch_steps", None)
     return Choice(settings, _reasons(job, task, architecture, actions))
+
+
+def _has_small_images(job: Job, architecture: Architecture) -> bool:
+    """Whether it has images, all of them small, and the job leaves it open how they are read."""
+    sizes = [leaf.size for leaf, _ in architecture.observation_codec().images.values()]
+    is_open = job.network.kind == job.network.image_layout == "auto" and not (job.network.trunk or job.init_from)
+    return is_open and 0 < sum(sizes) <= SMALL_IMAGE_NUMBERS
 
 
 def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:

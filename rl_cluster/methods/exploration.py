@@ -10,8 +10,9 @@ from rl_cluster.methods.horizon import LENGTHS, ROUNDING, episodes_have_one_leng
 from rl_cluster.networks.normaliser import RECENT_REWARDS
 from rl_cluster.rollout import Rollout
 
-FINDS, CHANGES = EXPERIENCE + "finds", EXPERIENCE + "changes"
+FINDS, TERMINATIONS, CHANGES = (EXPERIENCE + name for name in ("finds", "terminations", "changes"))
 ENOUGH_FINDS = 20  # To end the search.
+HOLDING_SHARE = 0.5  # Of the rollouts in a search, in which discrete choices are held too.
 LONGEST_STEPS = 50  # For which the noise of a search keeps its direction.
 # Outside a search, the noise is as smooth as this quantile of the observed numbers are, and at most this correlated.
 SMOOTHNESS_QUANTILE, MOST_CORRELATION = 0.25, 0.92
@@ -19,20 +20,21 @@ FEWEST_TURNS = 50  # Outside a search, the noise changes its direction at least 
 
 
 def evidence_in(rollout: Rollout, numbers: int) -> Statistics:
-    """Finds, which are the steps that are rewarded or terminate; and how the first `numbers` features change a step."""
-    found = rollout.real & (rollout.terminated | (rollout.rewards > 0))
+    """The steps that are rewarded, those that terminate, and how the first `numbers` features change in a step."""
+    events = {FINDS: rollout.rewards > 0, TERMINATIONS: rollout.terminated}
     goes_on = ~(rollout.terminated | rollout.truncated)[:-1]
     changes = np.diff(rollout.features[VECTOR][..., :numbers], axis=0)[goes_on]
-    evidence = {FINDS: Moments.of(np.ones(found.sum())), CHANGES: Moments.of(changes)}
+    evidence = {name: Moments.of(np.ones((rollout.real & steps).sum())) for name, steps in events.items()}
+    evidence[CHANGES] = Moments.of(changes)
     return {name: moments for name, moments in evidence.items() if moments.size and np.isfinite(moments.variance).all()}
 
 
 def is_searching(statistics: Statistics) -> bool:
-    """Many simulators report their time limit as a termination, which is no find while nothing else has happened."""
-    if not (rewards := statistics.get(RECENT_REWARDS)):  # Most tasks need none, and a wild start can set them back.
+    """A termination is a find too, unless it is the time limit, as many simulators report that."""
+    if RECENT_REWARDS not in statistics:  # Most tasks need no search, and a wild start can set them back.
         return False
-    is_flat = rewards.mean <= 0 and rewards.variance <= ROUNDING * rewards.mean**2
-    return statistics.get(FINDS, EMPTY).size < ENOUGH_FINDS or bool(is_flat and episodes_have_one_length(statistics))
+    terminations = 0 if episodes_have_one_length(statistics) else statistics.get(TERMINATIONS, EMPTY).size
+    return bool(statistics.get(FINDS, EMPTY).size + terminations < ENOUGH_FINDS)
 
 
 def smoothness(statistics: Statistics) -> float:
@@ -62,7 +64,9 @@ class CorrelatedNoise:
         """In a search, each environment draws a time scale of its own, since nobody knows the task's."""
         if is_searching(statistics):
             steps = LONGEST_STEPS ** np.sqrt(self._rng.random(self._of_numbers.shape))
-            self._of_choices[:] = self._of_numbers[:] = strength * (1 - 1 / steps)
+            self._of_numbers[:] = strength * (1 - 1 / steps)
+            # A puzzle needs a different choice at each step, and a held one would find less than plain chance does.
+            self._of_choices[:] = self._of_numbers * (self._rng.random(steps.shape) < HOLDING_SHARE)
         else:
             self._of_choices[:], self._of_numbers[:] = 0, strength * smoothness(statistics)
         self._fresh_share = np.sqrt(1 - self._of_numbers**2)
@@ -70,7 +74,7 @@ class CorrelatedNoise:
 
     def gumbel(self, *, size: Any) -> np.ndarray:
         fresh = self._rng.gumbel(size=size)
-        if self._gumbel is not None and self._of_choices[0, 0]:
+        if self._gumbel is not None and self._of_choices.any():
             fresh = np.where(
                 (self._rng.random(self._of_choices.shape) < self._of_choices)[..., None], self._gumbel, fresh
             )

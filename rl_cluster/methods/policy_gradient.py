@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 CriticTargets = Literal["lambda", "monte-carlo", "bellman"]
 # A rollout lacks the rewards that matter most if recent ones have deviated by this many times its largest.
 RARE_REWARD_SPREAD = 10
-MOST_LOG_STD_GRADIENT = 0.5
+# `log_std_learning_rate` is for so many samples, so that an epoch moves as far in minibatches of any size.
+LOG_STD_SAMPLES, MOST_LOG_STD_GRADIENT = 1000, 0.5
 
 
 class PolicyGradient(GradientMethod):
@@ -40,6 +41,7 @@ class PolicyGradient(GradientMethod):
     critic_learning_rate: Auto | Positive = "auto"
     clip: Constant[float] = 0.0
     bound_weight: Constant[float] = 0.0
+    coverage_weight: Constant[float] = 0.0
     log_std_learning_rate: Constant[Auto | NonNegative] = "auto"
     clip_schedule: Schedule = "constant"
 
@@ -184,6 +186,9 @@ class PolicyUpdate:
             by_policy[:, actions.outputs - actions.numbers : actions.outputs] += (
                 weight * batch.sample_weights[:, None] * excess
             )
+        if (weight := self.method.coverage_weight) and outputs.policy.groups:
+            by_logits = outputs.policy.coverage_gradients(batch.sample_weights)
+            by_policy[:, : by_logits.shape[1]] -= weight * by_logits
         return self.network.backward(by_policy, by_values)
 
     def descend(self, batch: Batch, outputs: Outputs | None = None, part: str = "all") -> None:
@@ -194,6 +199,7 @@ class PolicyUpdate:
         change = self.descent.change(self.method, gradient, part)
         if (rate := self.method.log_std_learning_rate) != "auto":
             # Adam would shrink the noise as fast where it costs a little as where it spoils everything.
+            rate *= np.count_nonzero(batch.sample_weights) / LOG_STD_SAMPLES
             change[log_stds] = -rate * gradient[log_stds].clip(-MOST_LOG_STD_GRADIENT, MOST_LOG_STD_GRADIENT)
         self.network.move(change, self.descent.parts[part])
 

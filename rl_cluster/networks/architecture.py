@@ -92,7 +92,9 @@ def design(job: Job, task: Task, source: Architecture | None = None) -> Architec
     """`source` is the network of `init_from`. It settles what `algorithm: auto` may have chosen for that run."""
     network, method = job.network, job.method
     leaves = leaves_of(task.observation_space, "observation")
-    layouts = {} if network.kind == "mlp" else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
+    is_open = network.kind == network.image_layout == "auto"
+    is_dense = network.kind == "mlp" or (source and is_open and not source.images)
+    layouts = {} if is_dense else {leaf.name: image_layout(leaf, network.image_layout) for leaf in leaves}
     codec = ObservationCodec(task.observation_space, {k: v for k, v in layouts.items() if v}, task.mask_source)
     leaves, images = codec.leaves, {name: layout for name, (_, layout) in codec.images.items()}
     if not images and (network.kind == "cnn" or network.image_layout != "auto"):

@@ -12,6 +12,7 @@ from rl_cluster.envs.actions import ActionCodec
 
 # Finite, so that probability × log probability is 0 for an illegal action and not NaN.
 ILLEGAL = np.float32(-1e30)
+LEAST_SHARE = 1e-8  # An option that is legal in no row has none.
 HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
 
 
@@ -143,6 +144,15 @@ class Distribution:
             direct = -by_log_prob if by_entropy is None else by_entropy - by_log_prob
             numbers = [weighted * np.exp(-self.log_std), weighted * deviations + direct[:, None]]
         return self._parameters(logits, *numbers)
+
+    def coverage_gradients(self, row_weights: np.ndarray) -> np.ndarray:
+        """The derivative, by the logits, of the mean over options of the log of each one's share in all the rows.
+
+        Unlike an entropy bonus, it does not weaken as an option dies out, and it lets each row be sure of its own.
+        """
+        weighted = self.probabilities * row_weights[:, None]
+        parts = weighted / (weighted.sum(1, keepdims=True) + LEAST_SHARE) / len(weighted)
+        return self._parameters(parts - self.probabilities * parts.sum(0))
 
     def kl_gradients(self, old: "Distribution") -> np.ndarray:
         """The derivative of each row's KL(old ‖ self)."""

@@ -8,7 +8,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import filled, read_settings
 from rl_cluster.job_loading import make_job
 from rl_cluster.methods.auto import choose
-from rl_cluster.networks.architecture import design
+from rl_cluster.networks.architecture import Architecture
 from rl_cluster.runs.run_folder import JOB
 
 # The choices that a run announces. job.yaml has them all.
@@ -19,13 +19,14 @@ def with_step_cost(job: Job, task: Task) -> Job:
     return job.model_copy(update={"step_cost": task.step_cost}) if job.step_cost == "auto" else job
 
 
-def settled(job: Job, task: Task) -> tuple[Job, dict[str, Any] | None, str | None]:
+def settled(job: Job, task: Task, source: Architecture | None = None) -> tuple[Job, dict[str, Any] | None, str | None]:
     """The job as job.yaml will state it, and for `auto`, its choice and a line that announces it."""
     job = with_step_cost(job, task)
     if job.algorithm != "auto":
         return job, None, None
-    settings, reasons = choose(job, task, design(job, task))
-    named = [f"{key}={settings[key]}" for key in ANNOUNCED if key in settings.keys() - job.method.model_fields_set]
+    settings, reasons = choose(job, task, source)
+    unsaid = job.method.model_fields_set | ({"gamma"} if job.continuing else set())
+    named = [f"{key}={settings[key]}" for key in ANNOUNCED if key in settings.keys() - unsaid]
     details = f" ({' '.join(named)})" if named else ""
     announcement = f"auto chose {settings['algorithm']}{details} for {', '.join(reasons)}"
     return with_choice(job, settings), settings, announcement

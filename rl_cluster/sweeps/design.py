@@ -126,6 +126,7 @@ class Design:
         self.as_job = make_job(self.defaults.applied(with_overrides(settings, self.points[0].values | ends)))
         self.seeds = range(self.jobs[0].seed, self.jobs[0].seed + tune.seeds)
         self.budget = self.jobs[0].stop.steps or 0
+        self.compares_budgets = bool(tune.space.keys() & {"stop", "stop.steps"})
         self.check_steps = tune.check_steps or math.ceil(self.budget / (10 if tune.scheduler == "pbt" else 9))
         self._check_jobs()
         pairs = {(self.environment_of(job), environment_of(plain(job))) for job in self.jobs}

@@ -65,12 +65,15 @@ def environment_of(settings: Settings) -> str:
     return _digest([[settings.get(key) for key in ENVIRONMENT[:-1]], preprocessing, scored_per_step])
 
 
-def question_of(job: Job, environment: str) -> str:
-    """The same for jobs that get one answer from `auto`, whatever their budgets and the numbers in their keys."""
+def question_of(job: Job, environment: str, by_budget: bool) -> str:
+    """The same for jobs that get one answer from `auto`, whatever the numbers in their keys.
+
+    Unless a sweep compares budgets, a raised one keeps the answer, so that its trials can go on.
+    """
     network, method = job.network, job.method
     shape = [network.kind, network.hidden == [], network.shared, network.image_layout, bool(network.trunk)]
     keys = [sorted(method.model_fields_set), method.rollout_steps == "auto", method.separate_critic, method.continuing]
-    return _digest([environment, job.step_cost, bool(job.init_from), shape, keys])
+    return _digest([environment, job.step_cost, bool(job.init_from), shape, keys, by_budget and job.stop.steps])
 
 
 def evaluation_environment_of(job: Job) -> str:

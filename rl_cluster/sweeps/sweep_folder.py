@@ -222,7 +222,7 @@ class Sweep:
     def settled_job(self, configuration: Configuration, seed: int | None = None) -> Job:
         """The job as a trial runs it, with the sweep's choices."""
         job = self.design.job(self.values(configuration), seed)
-        return self.choices.applied(job, self._points[configuration.point].jobs[0])
+        return self.choices.applied(job, self._points[configuration.point].jobs[0], self.design.compares_budgets)
 
     def rung_trials(self, configuration: Configuration, milestone: int | None) -> list[RungTrial]:
         return [RungTrial(configuration, seed, milestone) for seed in self.design.seeds]
