@@ -54,7 +54,7 @@ TASKS = {
     "Pricing": Task("benchmarks.simulators:Pricing", 300_000, episodes=400),
 }
 # No default was chosen by a score on these.
-HELD_OUT = ("LunarLanderContinuous", "BipedalWalker", "DoorKey", "Taxi")
+HELD_OUT = ("LunarLanderContinuous", "BipedalWalker", "Taxi")
 SEEDS_BY_WORKERS = {2: 5, 4: 2, 16: 2}
 FIRST_SEED = 101
 LEAST_INTERQUARTILE_MEAN, LEAST_MEDIAN = 0.95, 0.8

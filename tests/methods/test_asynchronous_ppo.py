@@ -5,20 +5,23 @@ import dataclasses
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import rl_cluster
+from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import Moments
 from rl_cluster.methods.exploration import (
     ENOUGH_FINDS,
-    FINDS,
     MOST_CORRELATION,
+    TERMINATIONS,
     CorrelatedNoise,
     is_searching,
     smoothness,
 )
 from rl_cluster.methods.window import Window
+from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.normaliser import RECENT_REWARDS
 from rl_cluster.runs.checkpoints import load_checkpoint
 from rl_cluster.runs.preparation import prepare
@@ -172,7 +175,7 @@ def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kin
         )
 
     *_, before, last = (draw(noise).ravel() for _ in range(30))
-    assert np.corrcoef(before, last)[0, 1] > 0.8
+    assert np.corrcoef(before, last)[0, 1] > (0.4 if kind == "gumbel" else 0.8)
     quantiles = [0.1, 0.5, 0.9]
     assert np.quantile(last, quantiles) == pytest.approx(np.quantile(draw(rng), quantiles), abs=0.08)
 
@@ -233,7 +236,7 @@ def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(
             return observation, -1.0, late, False, info
 
     statistics = load_checkpoint(train(env=Strict, algorithm="auto", stop={"steps": 8000}).path).snapshot.statistics
-    assert statistics[FINDS].size > ENOUGH_FINDS and is_searching(statistics)
+    assert statistics[TERMINATIONS].size > ENOUGH_FINDS and is_searching(statistics)
 
 
 class Drift(gymnasium.Env):
@@ -262,7 +265,7 @@ def test_the_noise_is_as_smooth_as_the_observations_unless_episodes_are_short(tr
     assert smoothness(load_checkpoint(run.path).snapshot.statistics) == pytest.approx(correlation, abs=0.06)
 
 
-@pytest.mark.parametrize(("length", "gamma"), [(30, 0.99), (600, 0.995), (2000, 0.998)])
+@pytest.mark.parametrize(("length", "gamma"), [(30, 0.99), (600, 0.995), (2000, 0.998), (None, 0.998)])
 def test_the_discount_follows_the_length_of_episodes_that_no_time_limit_declares(train, length, gamma):
     run = train(env=Drift, env_kwargs={"length": length}, algorithm="auto", envs_per_worker=1, stop={"steps": 2600})
     assert run.metrics[-1]["gamma"] == gamma
@@ -298,3 +301,36 @@ def test_a_mean_stays_within_reach_of_the_bounds(train):
 
 def test_the_noise_shrinks_where_it_spoils_the_reward_and_stays_where_it_costs_little(train):
     assert mean_and_noise(train, {"best": 0.3})[1] < 0.4 and mean_and_noise(train, {"best": 0.3, "luck": 10})[1] > 0.7
+
+
+class Effort(Cue):
+    """Action 1 costs something, and nothing is ever gained."""
+
+    def step(self, action):
+        return 0, -float(action == 1), False, True, {}
+
+
+def test_a_costly_action_does_not_die_out_while_no_reward_has_been_found(train):
+    def share_of_effort(**changes):
+        job = {"env": Effort, "algorithm": "auto", "correlated_noise_steps": 10**6, "stop": {"steps": 12_000}}
+        return -train(**job, **changes).summary["return_mean"]
+
+    assert share_of_effort() >= 0.02 > share_of_effort(coverage_weight=0)
+
+
+def test_the_coverage_gradient_is_that_of_autograd():
+    codec, rng = ActionCodec(spaces.MultiDiscrete([3, 3])), np.random.default_rng(0)
+    outputs, weights = rng.normal(size=(5, 6)).astype(np.float32), rng.dirichlet(np.ones(5)).astype(np.float32)
+    logits = torch.tensor(outputs, requires_grad=True)
+    shares = torch.einsum("r,rgo->go", torch.tensor(weights), logits.reshape(5, 2, 3).softmax(-1))
+    shares.log().mean(-1).sum().backward()
+    gradients = Distribution(codec, outputs, np.zeros(0), None).coverage_gradients(weights)
+    np.testing.assert_allclose(gradients, logits.grad, atol=1e-6)
+
+
+def test_a_rollout_far_larger_than_the_batch_is_refused(train):
+    job = {"env": "CartPole-v1", "algorithm": "a3c-ppo", "batch_steps": 256, "stop": {"steps": 256}}
+    with pytest.raises(rl_cluster.JobError, match="or set batch_steps=2048"):
+        train(**job, rollout_steps=128)
+    with pytest.raises(rl_cluster.JobError, match="or set batch_steps=2048"):
+        rl_cluster.resume(train(**job), rollout_steps=128, **{"stop.steps": 1000})

@@ -138,6 +138,9 @@ def other_values(key, method):
     return [not value] if isinstance(value, bool) else [value // 2 if isinstance(value, int) else value / 2 or 0.1]
 
 
+# Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
+TESTED_APART = {"pair_episodes", "correlated_noise_steps", "kl_target"}
+TESTED_APART |= {"bound_weight", "coverage_weight", "log_std_learning_rate"}
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
     {"algorithm": "a3c-ppo", "workers": 0, "interleave": 4, "epochs": 2},
@@ -164,8 +167,8 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
                 load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
         for value in other_values(key, job.method):
-            if key in ("pair_episodes", "correlated_noise_steps", "kl_target", "bound_weight", "log_std_learning_rate"):
-                continue  # Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
+            if key in TESTED_APART:
+                continue
             if (key, value) == ("optimizer", "muon"):
                 deep = {"network": {"hidden": [4, 4]}}
                 assert outcome(**deep, optimizer=value) != outcome(**deep, momentum=0.9)

@@ -101,6 +101,22 @@ def test_a_resume_keeps_the_choice_under_another_budget_or_none(train):
     assert run.summary["steps"] > 1536
 
 
+def test_a_small_grid_gets_dense_layers_and_so_does_a_run_that_starts_from_it(train):
+    job = {"env": "minigrid:MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]}
+    job |= {"stop": {"steps": 256}, "evaluation": {"seconds": 0}}
+    first = train(**job)
+    later, convolutional = train(**job, init_from=first.path), train(**job, network={"kind": "cnn"})
+    assert first.summary["network"] == later.summary["network"] != convolutional.summary["network"]
+    assert read_settings(later.path / "job.yaml")["optimizer"] == "muon"
+
+
+def test_a_sweep_over_budgets_chooses_for_each(ray_here, tmp_path):
+    job = {"env": "CartPole-v1", "workers": 0, "evaluation": {"episodes": 2}, "progress": False}
+    sweep = rl_cluster.tune(**job, tune={"seeds": 1, "space": {"stop.steps": [600, 1000]}}, out=tmp_path / "sweep")
+    trials = [read_settings(path) for path in sorted(sweep.path.glob("*-seed1/job.yaml"))]
+    assert [trial["correlated_noise_steps"] for trial in trials] == [300, 500]
+
+
 def test_a_sweep_chooses_once_for_the_trials_that_it_gains_later(ray_here, tmp_path):
     job = {"env": "CartPole-v1", "workers": 0, "stop": {"steps": 1000}, "evaluation": {"episodes": 2}}
     sweep = rl_cluster.tune(**job, tune={"seeds": 1}, out=tmp_path / "sweep", progress=False).path
