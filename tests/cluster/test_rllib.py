@@ -69,7 +69,7 @@ def test_more_env_runners_than_cores_are_refused(ray_here, train):
 @pytest.mark.parametrize(("algorithm", "does"), [("rllib-appo", "discrete"), ("rllib-impala", "box")])
 def test_it_learns_and_writes_what_our_methods_write(ray_here, train, algorithm, does):
     run = train(algorithm=algorithm, env_kwargs={"does": does}, stop={"return": 3.5, "steps": 60_000}, **QUICK)
-    ours = train(env=MATCH, stop={"steps": 3000})
+    ours = train(env=MATCH, algorithm="a3c", stop={"steps": 3000})
     assert run.summary["stop_reason"] == "return"
     assert run.summary.keys() == ours.summary.keys()
     assert set().union(*run.metrics) == ours.metrics[-1].keys()
