@@ -143,5 +143,10 @@ class Typed(rl_cluster.A3CPPO):
         return loss, metrics | {"fraction": self.percent, "low": self.limits.low, "aim": self.target or 0}
 
 
+class Misspelt(rl_cluster.A3C):
+    def loss(self, batch, policy, values):
+        return super().loss(batch.advantage, policy, values)
+
+
 class BadDefault(rl_cluster.A3C):
     cap: float = Field(0, gt=0)

@@ -175,7 +175,9 @@ def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kin
         )
 
     *_, before, last = (draw(noise).ravel() for _ in range(30))
-    assert np.corrcoef(before, last)[0, 1] > (0.4 if kind == "gumbel" else 0.8)
+    held = noise._of_choices.ravel() > 0 if kind == "gumbel" else slice(None)
+    assert np.corrcoef(before[held], last[held])[0, 1] > 0.8
+    assert len(last[held]) == pytest.approx(10_000 if kind == "gumbel" else 20_000, rel=0.05)
     quantiles = [0.1, 0.5, 0.9]
     assert np.quantile(last, quantiles) == pytest.approx(np.quantile(draw(rng), quantiles), abs=0.08)
 
@@ -226,7 +228,7 @@ def test_twins_see_past_luck_that_no_action_changes(train):
         policy = rl_cluster.load_policy(run, seed=0)
         return min(np.mean([policy.act(rain, greedy=False) == rain for _ in range(300)]) for rain in (0, 1))
 
-    assert chance_of_the_right_action() > 0.9 > chance_of_the_right_action(pair_episodes=False)
+    assert chance_of_the_right_action() > 0.95 > 0.9 > chance_of_the_right_action(pair_episodes=False)
 
 
 def test_a_time_limit_that_is_reported_as_a_termination_does_not_end_the_search(train):

@@ -141,6 +141,12 @@ def test_keys_of_the_users_own_types_reach_the_loss_unchanged_after_a_resume(ray
 
 
 @pytest.mark.slow
+def test_a_loss_that_fails_after_each_rollout_ends_the_run_on_ray(ray_here, train, project):
+    with pytest.raises(RunFailed, match=r"(?s)3 times in a row.*no attribute 'advantage'"):
+        train(**project | {"algorithm": "mine.py:Misspelt"}, workers=1, stop={"seconds": 60})
+
+
+@pytest.mark.slow
 def test_a_loss_that_fails_in_the_learner_ends_the_run_on_ray(ray_here, train, project):
     with pytest.raises(RunFailed, match=r"(?s)the learner failed.*no attribute 'advantage'"):
         train(**project | {"algorithm": "mine.py:Typed"}, typo=True, workers=1, stop={"seconds": 60})
