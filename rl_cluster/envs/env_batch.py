@@ -74,6 +74,8 @@ class EnvBatch:
         self.watch = watch
         self.envs: list[Any] = []  # The single environments, or the one vector environment.
         self.calls_made = 0
+        # For each single environment: where its later episodes get their seeds, if they get any.
+        self.seed_sources: list[np.random.Generator] = []
 
     def make_calls(self, calls: Iterable[tuple[int, str]]) -> None:
         """Of the callbacks' calls, each with its place in their order, makes those that are new."""
@@ -185,7 +187,7 @@ class PlainBatch(EnvBatch):
                         last_rows.append(self._last_features(row, observation, info))
                 if not self._resets_itself:
                     continue
-                observation, info = envs[row].reset()
+                observation, info = self._next_episode(row)
             if type(observation) is array and observation.shape == shape:
                 whole[row] = observation
             else:
@@ -193,6 +195,10 @@ class PlainBatch(EnvBatch):
         last = {name: np.concatenate([row[name] for row in last_rows]) for name in last_rows[0]} if last_rows else None
         features = self.features(self._parts, self._masks)
         return Step(features, np.fromiter(rewards, float, self.size), terminated, truncated, active, last, infos)
+
+    def _next_episode(self, row: int) -> Any:
+        seeding = {"seed": int(self.seed_sources[row].integers(2**31))} if self.seed_sources else {}
+        return self.envs[row].reset(**seeding)
 
     def _last_features(self, row: int, observation: Any, info: dict[str, Any]) -> Features:
         # Nobody acts on a last observation, so its mask may be absent or empty.

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
+from rl_cluster.envs.global_luck import OwnLuck, global_states
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
@@ -40,6 +41,7 @@ class Task:
     preprocessed_atari: bool = False
     reset_seconds: float = 0.0
     time_limit: int | None = None  # The most steps of an episode, where the environment declares that.
+    global_luck: frozenset[str] = frozenset()  # The modules whose global generator it draws from.
 
     @property
     def step_cost(self) -> StepCost:
@@ -66,7 +68,9 @@ def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) 
             entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
         with contextlib.closing(make_env(job, spec, index)) as env:
+            before = global_states()
             task = _check_plain(env, spec, job.seed, started, options)
+            task = replace(task, global_luck=frozenset(name for name, _ in global_states().items() - before.items()))
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)
@@ -191,4 +195,10 @@ def open_batch(
     common = (size, observations, ActionCodec(task.action_space), task.mask_source, watch)
     if task.backend != "plain":
         return VectorBatch(make_vector(job, task.backend, task.spec, size), *common)
-    return PlainBatch(lambda row: make_env(job, task.spec, first_index + row), *common)
+    return PlainBatch(lambda row: make_copy(job, task, first_index + row), *common)
+
+
+def make_copy(job: Job, task: Task, index: int, render_mode: str | None = None) -> Any:
+    """One single environment of a checked task."""
+    env = make_env(job, task.spec, index, render_mode)
+    return OwnLuck(env, task.global_luck) if task.global_luck else env

@@ -36,6 +36,7 @@ USUAL_WINDOW = 4
 # The steps of each environment in a push. Cheap ones come in long rollouts, since fewer would cost more to send than to
 # take. Others come in short ones, which keep the experience fresh and lose little when a worker fails.
 CHEAP_ROLLOUT_STEPS, OTHER_ROLLOUT_STEPS = (32, math.inf), (4, 16)
+MOST_BATCH_EXCESS = 1.5  # A batch is made of whole rollouts, so a long one can exceed `batch_steps` by this factor.
 # A sample counts at most so many times, however much likelier its action has become since it was taken.
 MOST_RATIO = 2.0
 # Without the rest of the shared luck in its targets, the critic would not learn what twins have in common.
@@ -124,6 +125,15 @@ class A3CPPO(PolicyGradient):
             f"gamma: auto follows the episodes' length, which objective: {self.objective} ignores": (
                 self.continuing and self.gamma == "auto"
             ),
+        }
+
+    def workload_faults(self, workload: Workload) -> dict[str, Any]:
+        steps, envs, batch = self.rollout_steps, workload.envs_per_worker, self.batch_steps
+        if not (isinstance(steps, int) and isinstance(batch, int)):
+            return {}
+        return {
+            f"rollout_steps: {steps:,} steps of {envs:,} environments are far more than batch_steps, "
+            f"{batch:,}; lower it, or set batch_steps={envs * steps}": envs * steps > MOST_BATCH_EXCESS * batch
         }
 
 

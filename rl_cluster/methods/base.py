@@ -119,7 +119,7 @@ class Acting(Protocol):
     def episodes(self, count: int) -> Rollout: ...
 
     def restart_in_pairs(self) -> bool:
-        """Begins new episodes with one seed for each two environments, if they can be seeded one by one."""
+        """From new episodes on, each two environments get the same seeds, if they can be seeded one by one."""
 
     def greedy_returns(self, episodes: int) -> list[float]:
         """The environment's own totals of so many episodes, in which it takes the likeliest actions."""
@@ -313,6 +313,10 @@ class Method(Section):
 
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
         """As `faults`, once the environment's spaces are known. `name` is the job's name for this method."""
+        return {}
+
+    def workload_faults(self, workload: Workload) -> dict[str, Any]:
+        """As `faults`, once it is known how many environments a worker has."""
         return {}
 
     @classmethod

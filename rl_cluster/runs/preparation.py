@@ -13,7 +13,6 @@ from rl_cluster.job import ENVIRONMENT_KEYS, Job, NetworkSettings, refuse
 from rl_cluster.job_file import PYTHON_OBJECT, anchored, plain, read_settings, refuse_lost_objects, with_overrides
 from rl_cluster.job_loading import make_job
 from rl_cluster.maths.moments import without
-from rl_cluster.methods.asynchronous_ppo import A3CPPO
 from rl_cluster.methods.table import is_users_own, method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
@@ -53,7 +52,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     plan = Plan(
         job, task, architecture, network.actor.stop, first_env_index, test, choice=choice, announcement=announcement
     )
-    _check_batch(plan)
+    refuse(job.method.workload_faults(plan.workload))
     if not source:
         return Prepared(*_with_digests(plan, Snapshot(network.initial_weights(job.network.log_std), {})), [])
     _check_same_network(source.architecture, plan)
@@ -103,19 +102,6 @@ def _check_device(job: Job) -> None:
         from rl_cluster.networks.torch_tower import require_cuda
 
         require_cuda()
-
-
-def _check_batch(plan: Plan) -> None:
-    """A batch is made of whole rollouts, and only the plan knows how many environments one has."""
-    method, envs = plan.job.method, plan.envs_per_worker
-    is_fixed = isinstance(method, A3CPPO) and isinstance(method.rollout_steps, int)
-    if is_fixed and (batch := method.settings()["batch_steps"]) != "auto":
-        steps = plan.regime.rollout_steps or 0
-        if envs * steps > 1.5 * batch:
-            raise JobError(
-                f"rollout_steps: {steps:,} steps of {envs:,} environments are far more than batch_steps, "
-                f"{batch:,}; lower it, or set batch_steps={envs * steps}"
-            )
 
 
 def _check_same_network(stored: Architecture, plan: Plan) -> None:
@@ -238,7 +224,7 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     job = plan.job
     if plan.architecture.shared and job.method.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
-    _check_batch(plan)
+    refuse(job.method.workload_faults(plan.workload))
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
     after = plain(job)
     before = read_settings(path / JOB) if (path / JOB).is_file() else after

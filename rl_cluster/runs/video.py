@@ -9,7 +9,8 @@ import numpy as np
 
 from rl_cluster.envs.env_batch import read_mask
 from rl_cluster.envs.env_calls import make_call
-from rl_cluster.envs.loading import make_env, registered, users_code
+from rl_cluster.envs.loading import registered, users_code
+from rl_cluster.envs.task import make_copy
 from rl_cluster.envs.vector import make_vector
 from rl_cluster.errors import JobError, import_extra
 from rl_cluster.evaluation.environment import first_scenario
@@ -55,7 +56,7 @@ def _open(plan: Plan) -> Any:
         return AtariScreen(lambda **kwargs: make_vector(job, "ale", task.spec, 1, **kwargs), frameskip)
     if task.backend == "envpool":
         return make_vector(job, "envpool", None, 1, render_mode="rgb_array")
-    return make_env(job, task.spec, plan.env_index(job.worker_range[1]), render_mode="rgb_array")
+    return make_copy(job, task, plan.env_index(job.worker_range[1]), render_mode="rgb_array")
 
 
 def _frames(plan: Plan, env: Any, policy: Policy, greedy: bool, seed: int) -> Iterator[np.ndarray]:

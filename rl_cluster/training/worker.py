@@ -78,8 +78,11 @@ class Worker:
     def restart_in_pairs(self) -> bool:
         if self.plan.task.backend != "plain" or self.collector.batch.size < 2:
             return False
-        seeds = self.collector.draw_seeds()
-        self.collector.restart([seeds[row // 2] for row in range(len(seeds))])
+        drawn = self.collector.draw_seeds()
+        seeds = [drawn[row // 2] for row in range(len(drawn))]
+        self.collector.restart(seeds)
+        # Many simulators make a new generator at each reset, and without a seed those of twins would differ.
+        self.collector.batch.seed_sources = [np.random.default_rng(seed) for seed in seeds]
         self._running_returns[:] = 0
         return True
 

@@ -1,0 +1,70 @@
+"""A simulator that draws from a global generator is treated like one that draws from its own."""
+
+import random
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rl_cluster
+
+DRAWS = {"numpy": lambda: np.random.normal(), "random": lambda: random.gauss()}
+
+
+class Market(gymnasium.Env):
+    """Saying what is shown earns 1, and the rest of the reward is luck."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, module, noise=1.0, fixed_seed=None):
+        self.draw, self.noise, self.fixed_seed = DRAWS[module], noise, fixed_seed
+
+    def reset(self, *, seed=None, options=None):
+        if self.fixed_seed is not None:
+            np.random.seed(self.fixed_seed)
+            random.seed(self.fixed_seed)
+        self.day, self.shown = 0, 0
+        return 0, {}
+
+    def step(self, action):
+        reward = (action == self.shown) + self.noise * self.draw()
+        self.day, self.shown = self.day + 1, int(self.draw() > 0)
+        return self.shown, reward, self.day == 10, False, {}
+
+
+@pytest.mark.parametrize("module", DRAWS)
+def test_a_seed_fixes_the_run_and_each_episode(train, module):
+    first, second = (train(env=Market, env_kwargs={"module": module}, stop={"steps": 600}) for _ in range(2))
+    assert np.array_equal(*(rl_cluster.load_policy(run, latest=True).network.weights for run in (first, second)))
+
+    means = [rl_cluster.evaluate(first, 8, seed=seed, greedy=True, env=Market)["mean_return"] for seed in (3, 3, 4)]
+    assert means[0] == means[1] != means[2]
+
+
+@pytest.mark.parametrize("module", DRAWS)
+def test_a_simulator_that_seeds_itself_gets_the_same_episode_in_every_copy(train, module):
+    run = train(env=Market, env_kwargs={"module": module, "fixed_seed": 42}, stop={"steps": 300})
+    score = rl_cluster.evaluate(run, 8, greedy=True, env=Market)
+    assert (score["episodes_played"], score["episodes"]) == (8, 1)
+
+
+@pytest.mark.parametrize("module", DRAWS)
+def test_the_callers_own_draws_do_not_start_again_after_each_evaluation(train, module):
+    run = train(env=Market, env_kwargs={"module": module}, stop={"steps": 300})
+    draws = {rl_cluster.evaluate(run, 2, seed=0, env=Market) and DRAWS[module]() for _ in range(3)}
+    assert len(draws) == 3
+
+
+class MarketWithNewGenerators(Market):
+    def reset(self, *, seed=None, options=None):
+        self.draw = np.random.default_rng(seed).normal
+        return super().reset()
+
+
+@pytest.mark.parametrize(("env", "module"), [(Market, "numpy"), (Market, "random"), (MarketWithNewGenerators, "numpy")])
+def test_twins_see_past_such_luck(train, env, module):
+    keys = {"env_kwargs": {"module": module, "noise": 300}, "evaluation": {"seconds": 0}}
+    policy = rl_cluster.load_policy(train(env=env, stop={"steps": 30_000}, **keys), seed=0)
+    for shown in (0, 1):
+        assert np.mean([policy.act(shown, greedy=False) == shown for _ in range(300)]) > 0.9
