@@ -43,12 +43,12 @@ MOST_RATIO = 2.0
 CRITIC_LUCK_SHARE = 0.8
 PAIRING_STEPS = 10_000  # Twins halve the variety of episodes, which matters most in a run's first steps.
 # The policy's share of its step size moves by this power of the KL's miss, within these factors for one update.
-KL_RESPONSE, KL_FACTORS, LEAST_STEP_SHARE = 0.25, (0.6, 1.25), 0.02
+KL_RESPONSE, KL_FACTORS, LEAST_STEP_SHARE = 0.25, (0.6, 1.25), 0.002
 
 
 class A3CPPO(PolicyGradient):
     asynchronous: ClassVar = True
-    schedules: ClassVar = PolicyGradient.schedules | {"kl_target": "schedule", "log_std_learning_rate": "schedule"}
+    schedules: ClassVar = PolicyGradient.schedules | {"kl_target": "schedule"}
 
     gamma: Auto | Fraction = 0.99  # type: ignore[assignment]
     learning_rate: Positive = 1e-3
@@ -199,7 +199,9 @@ class WindowLearner(Learner[A3CPPO]):
     def _improve(self, update: PolicyUpdate, rollout: Rollout, context: Context, samples: int) -> float:
         """Descends on so many samples. Returns the KL divergence of the new policy from the old, on a minibatch."""
         method, network = self.method, update.network
-        rates = {"learning_rate": self._step_share * method.learning_rate, "critic_learning_rate": method.critic_rate}
+        # The last layer causes most of the KL. Were the others to slow down as much, they would stop learning features.
+        update.head_share = root = math.sqrt(self._step_share)
+        rates = {"learning_rate": root * method.learning_rate, "critic_learning_rate": method.critic_rate}
         update.method = method.changed(rates)
         batch, _ = update.estimate(rollout, context.statistics, track=False)
         # The clip is centred on the present policy, and samples are weighted for it (Hilton et al., 2021).

@@ -42,7 +42,7 @@ def choose(job: Job, task: Task, source: Architecture | None = None) -> Choice:
         "entropy_schedule": "decay",
         "gamma": gamma_for(task.time_limit or 0) if task.time_limit or method.continuing else "auto",
         "gae_lambda": 0.97 if (task.time_limit or 0) >= LONG_EPISODE_STEPS else 0.95,
-        "entropy_weight": 0.01 if actions.groups else round(0.04 / actions.numbers, 5),
+        "entropy_weight": 0.01 if actions.groups else round(0.04 / math.sqrt(actions.numbers), 5),
         "correlated_noise_steps": round(min(MOST_NOISE_STEPS, NOISE_SHARE * budget)) * (not job.init_from),
         "bound_weight": 1.0 if actions.numbers else 0.0,
         "log_std_learning_rate": 0.05 if actions.numbers else "auto",
@@ -70,7 +70,7 @@ def _learning(job: Job, architecture: Architecture, budget: float) -> Settings:
     if not architecture.needs_torch:
         optimizer = "adam" if "momentum" in job.method.model_fields_set else "muon"
         minibatch, learning_rate = (512, 3e-3) if batch > 512 else (256, 2e-3)
-        steps = {"minibatch_size": minibatch, "learning_rate": learning_rate, "kl_target": 0.015}
+        steps = {"minibatch_size": minibatch, "learning_rate": learning_rate, "kl_target": 0.02}
         return settings | steps | {"optimizer": optimizer}
     # Every update runs the trunk over the whole window, which costs more than cheap steps are worth.
     settings["window"] = 1 if job.step_cost == "cheap" else USUAL_WINDOW

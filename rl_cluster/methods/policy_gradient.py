@@ -127,6 +127,7 @@ class PolicyUpdate:
     def __init__(self, method: PolicyGradient, network: Network, rng: np.random.Generator, state: State) -> None:
         self.method, self.network, self.rng = method, network, rng
         self.descent = Descent(network.actor.stop, state, network.hidden_matrices)
+        self.head_share = 1.0  # Of the policy's step size, for its last layer.
         self.metrics: Metrics = {}
         self.moments: Statistics = {}  # Of the last advantages, for other workers to pool with their own.
 
@@ -197,6 +198,8 @@ class PolicyUpdate:
         outputs = outputs or self.network.forward(batch.features, batch.memory, track=True, **wanted)
         gradient, log_stds = self.gradient(batch, outputs, part), self.network.log_stds
         change = self.descent.change(self.method, gradient, part)
+        if self.head_share != 1:
+            change[self.network.policy_head] *= self.head_share
         if (rate := self.method.log_std_learning_rate) != "auto":
             # Adam would shrink the noise as fast where it costs a little as where it spoils everything.
             rate *= np.count_nonzero(batch.sample_weights) / LOG_STD_SAMPLES

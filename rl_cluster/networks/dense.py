@@ -48,10 +48,10 @@ class DenseShape:
             start = end
         return layers
 
-    def hidden_matrices(self, start: int) -> list[MatrixPlace]:
-        """Those between two hidden layers, if these layers' weights begin at `start`."""
+    def matrices(self, start: int) -> list[MatrixPlace]:
+        """Each layer's, if these layers' weights begin at `start`."""
         starts = accumulate(((inputs + self.bias) * outputs for inputs, outputs in self.pairs), initial=start)
-        return [MatrixPlace(begin, *pair) for begin, pair in zip(starts, self.pairs, strict=False)][1:-1]
+        return [MatrixPlace(begin, *pair) for begin, pair in zip(starts, self.pairs, strict=False)]
 
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
         """Orthogonal initialisation with zero biases. A tabular policy, which has no bias, starts at zero."""

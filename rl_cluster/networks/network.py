@@ -1,5 +1,6 @@
 """The policy and the critic over one flat float32 array of weights."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from rl_cluster.networks.dense import DenseTower, Memory, NormalisedTower
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.normaliser import Normaliser
 
+FEWEST_MUON_INPUTS = 8
 MAX_WEIGHTS = 200_000_000
 
 
@@ -83,12 +85,20 @@ class Network:
             mask[place] = tower.frozen()
         return mask
 
-    def hidden_matrices(self) -> list[MatrixPlace]:
-        """A tower's dense layers come last in its weights."""
+    def _dense_matrices(self) -> list[list[MatrixPlace]]:
+        """By tower. A tower's dense layers come last in its weights."""
         towers = zip(self.towers, self._places, strict=False)
-        return [
-            matrix for tower, place in towers for matrix in tower.shape.hidden_matrices(place.stop - tower.shape.size)
-        ]
+        return [tower.shape.matrices(place.stop - tower.shape.size) for tower, place in towers]
+
+    def hidden_matrices(self) -> list[MatrixPlace]:
+        """Those that Muon suits: into each hidden layer, but not from one-hot inputs alone or from only a few."""
+        first = 0 if self.observations.numbers >= FEWEST_MUON_INPUTS else 1
+        return [matrix for matrices in self._dense_matrices() for matrix in matrices[first:-1]]
+
+    @cached_property
+    def policy_head(self) -> slice:
+        """The policy's last layer, and the log standard deviations."""
+        return slice(self._dense_matrices()[0][-1].start, self.actor.stop)
 
     def load(self, weights: np.ndarray) -> None:
         if len(weights) != self.size:

@@ -154,6 +154,25 @@ def test_a_rollout_that_is_not_finite_costs_one_update():
     assert len(server.poll().notices) == 1
 
 
+def test_shorter_steps_hold_back_the_last_layer_more_than_the_hidden_ones_and_spare_the_critic():
+    def distances(share):
+        team = team_of(1, **SMALL, kl_target=0.01, minibatch_size=8)
+        server, network = team.server, team.workers[0].network
+        server.learner.state["step_share"], before = np.array([share]), server.weights
+        server.push(team.workers[0].work(team._ready[0][1]))
+        change, head = server.weights - before, network.policy_head
+        return np.array([np.linalg.norm(change[part]) for part in (slice(head.start), head, network.critic)])
+
+    assert distances(1 / 16) / distances(1) == pytest.approx([1 / 4, 1 / 16, 1], rel=0.01)
+
+
+@pytest.mark.parametrize(("env", "shapes"), [("Pendulum-v1", []), ("FrozenLake-v1", []), ("LunarLander-v3", [(8, 5)])])
+def test_muon_takes_the_first_layer_only_where_many_numbers_come_in(env, shapes):
+    plan = prepare(make_job({"env": env, "network": {"kind": "mlp", "hidden": [5, 6]}})).plan
+    matrices = plan.setup(plan.rng()).network().hidden_matrices()
+    assert [(matrix.rows, matrix.columns) for matrix in matrices] == [*shapes, (5, 6)] * 2
+
+
 def test_the_steps_shorten_until_they_keep_to_the_kl_target_and_a_resume_goes_on_with_them(train):
     job = {"env": "Pendulum-v1", "algorithm": "a3c-ppo", "learning_rate": 0.01, "clip": 0, "batch_steps": 256}
     free, bound = (train(**job, kl_target=target, stop={"steps": 12_000}) for target in (0, 0.002))
