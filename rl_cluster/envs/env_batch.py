@@ -87,7 +87,7 @@ class EnvBatch:
                     make_call(env, call)
                 self.calls_made, self.watch.in_environment = place + 1, False
 
-    def reset(self, seeds: list[int]) -> Features:
+    def reset(self, seeds: list[Any]) -> Features:
         raise NotImplementedError
 
     def begin_episodes(self, seeds: list[Any], options: list[Any]) -> Features:
@@ -147,7 +147,7 @@ class PlainBatch(EnvBatch):
         if self.mask_source:
             self._masks[row] = flat_mask(read_mask(self.mask_source, self.envs[row], observation, info))
 
-    def reset(self, seeds: list[int]) -> Features:
+    def reset(self, seeds: list[Any]) -> Features:
         for row, env in enumerate(self.envs):
             self.watch.tick()
             self._see(row, *env.reset(seed=seeds[row]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_cluster.envs.env_batch import Watch
 from rl_cluster.envs.task import open_batch
+from rl_cluster.envs.twins import keep_in_pairs
 from rl_cluster.errors import NonFinite
 from rl_cluster.maths.moments import Moments
 from rl_cluster.maths.returns import lambda_returns
@@ -80,9 +81,8 @@ class Worker:
             return False
         drawn = self.collector.draw_seeds()
         seeds = [drawn[row // 2] for row in range(len(drawn))]
+        keep_in_pairs(self.collector.batch, seeds)
         self.collector.restart(seeds)
-        # Many simulators make a new generator at each reset, and without a seed those of twins would differ.
-        self.collector.batch.seed_sources = [np.random.default_rng(seed) for seed in seeds]
         self._running_returns[:] = 0
         return True
 

@@ -68,3 +68,21 @@ def test_twins_see_past_such_luck(train, env, module):
     policy = rl_cluster.load_policy(train(env=env, stop={"steps": 30_000}, **keys), seed=0)
     for shown in (0, 1):
         assert np.mean([policy.act(shown, greedy=False) == shown for _ in range(300)]) > 0.9
+
+
+class RecordedDays(gymnasium.Env):
+    """A seed starts its list of days again. Each episode is the next day, whose number is the reward."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.day = 0 if seed is not None else (self.day + 1) % 20
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.day, True, False, {}
+
+
+def test_twins_go_on_through_a_list_of_scenarios(train):
+    run = train(env=RecordedDays, stop={"steps": 20_000}, evaluation={"seconds": 0})
+    assert run.summary["return_mean"] > 2
