@@ -91,7 +91,8 @@ def plot(races: Races, limits: dict[tuple[str, str], float], file: Path) -> None
     figure.supxlabel(
         "seconds from launch: a dot for each seed, a bar for the median if most arrive, an arrow at the limit"
     )
-    for task, axes in zip(tasks, figure.subplots(math.ceil(len(tasks) / 2), 2).flat, strict=False):
+    for panel, task in enumerate(tasks, 1):
+        axes = figure.add_subplot(math.ceil(len(tasks) / 2), 2, panel)
         for place, entrant in enumerate(entrants):
             times, colour = [timing.target for timing in races.get((task, entrant), [])], f"C{place}"
             axes.plot(times, [place] * len(times), ".", color=colour)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,8 @@ def launched(command: list[str]) -> Iterator[tuple[subprocess.Popen, Path]]:
     """Runs a command in a scratch folder and a session of its own, then kills it with all its descendants."""
     import psutil
 
+    # A trainer that outlived a terminated benchmark would slow down every later timing.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="b", dir="/tmp") as scratch, Path(scratch, "output").open("w") as output:
         log = Path(scratch, "episodes")
