@@ -3,9 +3,10 @@
 Copies would otherwise share one stream, so a seed would not fix an episode, and twins would not meet the same luck.
 """
 
+import contextlib
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -13,9 +14,21 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
-def global_states() -> dict[str, bytes]:
-    """By module. A state that differs from an earlier one shows that something has drawn from that generator."""
-    return {"numpy": pickle.dumps(np.random.get_state(legacy=False)), "random": pickle.dumps(random.getstate())}
+@contextlib.contextmanager
+def global_draws() -> Iterator[set[str]]:
+    """After the block, the set names the modules whose global generator was used in it.
+
+    Those are put back. A simulator that seeds them would otherwise leave them where its next check does, unnoticed.
+    """
+    modules: set[str] = set()
+    numpy_state, random_state = np.random.get_state(legacy=False), random.getstate()
+    yield modules
+    if pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy_state):
+        modules.add("numpy")
+        np.random.set_state(numpy_state)
+    if random.getstate() != random_state:
+        modules.add("random")
+        random.setstate(random_state)
 
 
 class OwnLuck(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
-from rl_cluster.envs.global_luck import OwnLuck, global_states
+from rl_cluster.envs.global_luck import OwnLuck, global_draws
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
@@ -67,10 +67,9 @@ def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) 
         if spec:  # Imported before the clock starts, so that a slow import is not timed as a slow environment.
             entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
-        with contextlib.closing(make_env(job, spec, index)) as env:
-            before = global_states()
+        with contextlib.closing(make_env(job, spec, index)) as env, global_draws() as modules:
             task = _check_plain(env, spec, job.seed, started, options)
-            task = replace(task, global_luck=frozenset(name for name, _ in global_states().items() - before.items()))
+        task = replace(task, global_luck=frozenset(modules))
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)

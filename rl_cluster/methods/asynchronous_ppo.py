@@ -199,7 +199,7 @@ class WindowLearner(Learner[A3CPPO]):
     def _improve(self, update: PolicyUpdate, rollout: Rollout, context: Context, samples: int) -> float:
         """Descends on so many samples. Returns the KL divergence of the new policy from the old, on a minibatch."""
         method, network = self.method, update.network
-        # The last layer causes most of the KL. Were the others to slow down as much, they would stop learning features.
+        # Were the hidden layers to slow down as much as the last one, they would stop learning features.
         update.head_share = root = math.sqrt(self._step_share)
         rates = {"learning_rate": root * method.learning_rate, "critic_learning_rate": method.critic_rate}
         update.method = method.changed(rates)

@@ -8,6 +8,8 @@ import pytest
 from gymnasium import spaces
 
 import rl_cluster
+from rl_cluster.envs.task import check_task
+from rl_cluster.job_loading import make_job
 
 DRAWS = {"numpy": lambda: np.random.normal(), "random": lambda: random.gauss()}
 
@@ -56,9 +58,21 @@ def test_the_callers_own_draws_do_not_start_again_after_each_evaluation(train, m
     assert len(draws) == 3
 
 
+@pytest.mark.parametrize("module", DRAWS)
+def test_a_simulator_that_seeds_the_global_generator_is_noticed_by_every_check(module):
+    job = make_job({"env": Market, "env_kwargs": {"module": module, "fixed_seed": 42}})
+    assert all(module in check_task(job).global_luck for _ in range(2))
+
+
 class MarketWithNewGenerators(Market):
+    """Without a seed, each copy and episode has other luck. Its source is fixed, so that the test repeats."""
+
+    def __init__(self, module, noise, env_index):
+        super().__init__(module, noise)
+        self.entropy = np.random.SeedSequence(env_index)
+
     def reset(self, *, seed=None, options=None):
-        self.draw = np.random.default_rng(seed).normal
+        self.draw = np.random.default_rng(self.entropy.spawn(1)[0] if seed is None else seed).normal
         return super().reset()
 
 
@@ -67,7 +81,7 @@ def test_twins_see_past_such_luck(train, env, module):
     keys = {"env_kwargs": {"module": module, "noise": 300}, "evaluation": {"seconds": 0}}
     policy = rl_cluster.load_policy(train(env=env, stop={"steps": 30_000}, **keys), seed=0)
     for shown in (0, 1):
-        assert np.mean([policy.act(shown, greedy=False) == shown for _ in range(300)]) > 0.9
+        assert np.mean([policy.act(shown, greedy=False) == shown for _ in range(300)]) > 0.95
 
 
 class RecordedDays(gymnasium.Env):
