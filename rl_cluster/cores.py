@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""How many cores and how much memory this process may really use."""
 
 import os
 from pathlib import Path
@@ -15,3 +15,10 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
             if quota.isdigit():
                 cores = min(cores, max(1, int(quota) // int(period)))
     return cores
+
+
+def usable_memory(cgroup: Path = CGROUP) -> int:
+    """In bytes: the less of the machine's memory and the container's limit."""
+    limits = [cgroup / name for name in ("memory.max", "memory/memory.limit_in_bytes") if (cgroup / name).exists()]
+    given = [int(text) for limit in limits if (text := limit.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *given])

@@ -1,5 +1,6 @@
 """The validated job. docs/job.md explains each key."""
 
+import os
 import re
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -22,6 +23,10 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _only_a_name(text: str) -> str:
@@ -182,6 +187,7 @@ class Job(Section):
     network: NetworkSettings = Field(default_factory=NetworkSettings)
     normalize_observations: bool = True
     init_from: str | None = None
+    demonstrations: Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)] | None = None
     stop: Stop = Field(default_factory=lambda: Stop.model_validate({}))
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
 

@@ -135,9 +135,9 @@ class ServerActor:
     async def steer(self, steering: Steering) -> None:
         self._deliver(self.server.steer(steering))
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
         async with self._driver_waiting():
-            return self.server.snapshot()
+            return self.server.snapshot(rows_from)
 
     async def halt(self, reason: str) -> Status:
         async with self._driver_waiting():

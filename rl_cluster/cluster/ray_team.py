@@ -210,8 +210,8 @@ class RayTeam:
     def steer(self, steering: Steering) -> None:
         self._ask(self.server.steer.remote(steering))
 
-    def snapshot(self) -> Snapshot:
-        return self._ask(self.server.snapshot.remote())
+    def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
+        return self._ask(self.server.snapshot.remote(rows_from))
 
     def interrupt(self) -> None:
         self._interrupted = True

@@ -369,8 +369,8 @@ class RllibTeam:
     def steer(self, steering: Steering) -> None:
         self.server.steer(steering)
 
-    def snapshot(self) -> Snapshot:
-        return self.server.snapshot()
+    def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
+        return self.server.snapshot(rows_from)
 
     def interrupt(self) -> None:
         """`advance` never takes long here."""

@@ -26,6 +26,7 @@ from rl_cluster.job_loading import load_job
 from rl_cluster.runs.checkpoints import copy_checkpoint, has_checkpoint
 from rl_cluster.runs.driver import Driver
 from rl_cluster.runs.preparation import already_reached, prepare, prepare_resume
+from rl_cluster.runs.replay_files import copy_with_replay
 from rl_cluster.runs.run_folder import JOB, FolderLock
 from rl_cluster.runs.signals import accept_sigterm, stop_requests
 from rl_cluster.training.local_team import LocalTeam
@@ -202,7 +203,7 @@ class Trainable(tune.Trainable):
         """A checkpoint is a small run folder, which `load_policy` and `evaluate` can read."""
         if self._driver:
             self._driver.save()
-        copy_checkpoint(self.run_folder, Path(checkpoint_dir))
+        copy_with_replay(self.run_folder, Path(checkpoint_dir))
         if has_checkpoint(self.run_folder, "best"):
             copy_checkpoint(self.run_folder, Path(checkpoint_dir), "best")
         shutil.copy(self.run_folder / JOB, checkpoint_dir)
@@ -211,7 +212,7 @@ class Trainable(tune.Trainable):
         self.cleanup()
         with self._held:
             self._lock()
-            copy_checkpoint(Path(checkpoint), self.run_folder)
+            copy_with_replay(Path(checkpoint), self.run_folder)
             if has_checkpoint(Path(checkpoint), "best"):  # This trial may have a better one of its own.
                 copy_checkpoint(Path(checkpoint), self.run_folder, "best", "contender")
 

@@ -93,12 +93,28 @@ class ActionCodec:
         values = (constant(span.centre) + constant(span.scale) * rows).clip(constant(span.low), constant(span.high))
         return values.round() if span.integer else values
 
+    def one_hot(self, rows: np.ndarray) -> np.ndarray:
+        """The rows' discrete choices, as [rows, groups × options]."""
+        picked = rows[:, : self.groups, None] == np.arange(self.options)
+        return picked.reshape(len(rows), self.exists.size).astype(np.float32)
+
     def decode(self, rows: np.ndarray) -> dict[tuple[Any, ...], np.ndarray]:
         """For each leaf, by its path, valid actions stacked along the first axis."""
         return {
             leaf.path: self.values(leaf, rows[:, columns]).astype(leaf.space.dtype).reshape(len(rows), *leaf.shape)
             for leaf, columns in self.columns
         }
+
+    def encode(self, parts: dict[Path, np.ndarray]) -> np.ndarray:
+        """The rows that `decode` turns into these actions."""
+        columns = []
+        for leaf, _ in self.columns:
+            values, span = parts[leaf.path].reshape(-1, leaf.size), self.ranges.get(leaf.path)
+            if span:
+                columns.append((values - span.centre) / np.where(span.scale > 0, span.scale, 1))
+            else:
+                columns.append(values - self.starts[leaf.path])
+        return np.hstack(columns).astype(np.float32)
 
     def stacked(self, rows: np.ndarray) -> Any:
         """The actions as a vector environment takes them."""

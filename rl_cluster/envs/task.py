@@ -14,6 +14,7 @@ from gymnasium import spaces
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.global_luck import OwnLuck, global_draws
+from rl_cluster.envs.goals import has_goals
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
@@ -42,6 +43,7 @@ class Task:
     reset_seconds: float = 0.0
     time_limit: int | None = None  # The most steps of an episode, where the environment declares that.
     global_luck: frozenset[str] = frozenset()  # The modules whose global generator it draws from.
+    has_goals: bool = False
 
     @property
     def step_cost(self) -> StepCost:
@@ -79,6 +81,8 @@ def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) 
 def _as_native(job: Job, plain: Task) -> Task:
     if plain.mask_source:
         raise Unfit("native", NO_MASKS)
+    if plain.has_goals and job.backend == "auto":
+        raise Unfit("native", "it has no compute_reward to relabel goals with")
     if is_atari(plain.spec):
         raise Unfit("native", "ale-py's vector environment preprocesses the game, as backend: ale")
     task = _check_vector(job, "native", plain.spec)
@@ -147,7 +151,7 @@ def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[s
     seconds = start_seconds, median_low(step_seconds)
     limit = env.get_wrapper_attr(TIME_LIMIT) if env.has_wrapper_attr(TIME_LIMIT) else None
     task = Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
-    return replace(task, time_limit=limit if isinstance(limit, int) else None)
+    return replace(task, time_limit=limit if isinstance(limit, int) else None, has_goals=has_goals(env))
 
 
 def _reset_accepts(env: Any, keyword: str) -> bool:

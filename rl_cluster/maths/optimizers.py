@@ -1,7 +1,7 @@
 """SGD, RMSProp, Adam and Muon on one flat array. (Importing torch.optim would cost every server 2 s.)"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class Optimizer:
             "mean": np.zeros(size if kind in ("adam", "muon") else 0, np.float32),
             "square": np.zeros(0 if kind == "sgd" else size, np.float32),
         }
+
+    def kept_in(self, state: dict[str, np.ndarray], name: str) -> Self:
+        """Goes on from what `state` has under this name, and keeps that up to date."""
+        self.state = {key: state.setdefault(f"{name}.{key}", fresh) for key, fresh in self.state.items()}
+        return self
 
     def step(self, gradient: np.ndarray, max_norm: float = 0, momentum: float = MOMENTUM) -> np.ndarray:
         """What to subtract at a step size of 1. A `max_norm` of 0 clips nothing; `momentum` is Adam's β₁."""

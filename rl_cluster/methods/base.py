@@ -1,6 +1,7 @@
 """What a method is: its settings, its worker half and its learner half. docs/own-methods.md walks through them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -16,6 +17,7 @@ from rl_cluster.maths.moments import Statistics, merged
 from rl_cluster.networks.architecture import Architecture
 from rl_cluster.networks.distribution import Exploration, Noise
 from rl_cluster.networks.network import Network
+from rl_cluster.replay.ring import Ring
 from rl_cluster.rollout import Episode, Rollout
 
 Objective = Literal["start-value", "average-value", "average-reward"]
@@ -114,6 +116,13 @@ class Acting(Protocol):
     def ended(self) -> list[Episode]:
         """The episodes that have ended since the last push."""
 
+    @property
+    def compute_reward(self) -> Callable[..., Any] | None:
+        """The environment's own, if it has goals."""
+
+    def report(self, kind: str, message: str) -> None:
+        """Tells the user of an incident."""
+
     def steps(self, count: int) -> Rollout: ...
 
     def episodes(self, count: int) -> Rollout: ...
@@ -165,6 +174,7 @@ class Learner(Generic[M]):
     def __init__(self, method: M, setup: Setup, state: State) -> None:
         self.method, self.setup, self.state = method, setup, state
         self.received: list[Contribution] = []
+        self.rings: dict[str, Ring] = {}  # Like `state`, but for data that only grows. The server restores them.
 
     def receive(self, contributions: list[Contribution], context: Context) -> None:
         self.received += contributions
@@ -196,6 +206,7 @@ class Method(Section):
     total_envs: ClassVar[int] = 16
     usual_rollout_steps: ClassVar[int] = 64
     has_critic: ClassVar[bool] = True
+    values_actions: ClassVar[bool] = False  # Whether its network is a soft actor-critic's.
     uses_gradients: ClassVar[bool] = True
     external: ClassVar[bool] = False  # Whether another library acts and learns, in the place of our workers.
     job_defaults: ClassVar[dict[str, Any]] = {}
@@ -256,6 +267,11 @@ class Method(Section):
         return False
 
     @property
+    def buffer_bytes(self) -> int:
+        """The size of its replay buffer, if it has one."""
+        return 0
+
+    @property
     def continuing(self) -> bool:
         return self.objective != "start-value"
 
@@ -308,6 +324,9 @@ class Method(Section):
             ),
             "network.kind: lstm learns through the steps of a rollout, and these have only one": (
                 job.network.kind == "lstm" and self.rollout_steps == 1
+            ),
+            "demonstrations are learned from step by step, so they cannot start network.kind: lstm": (
+                job.network.kind == "lstm" and job.demonstrations
             ),
         }
 

@@ -96,9 +96,7 @@ class Descent:
         if part not in self._optimizers:
             kind = "adam" if part == "critic" else method.optimizer
             matrices = self._hidden_matrices() if kind == "muon" else []
-            optimizer = self._optimizers[part] = Optimizer(kind, len(gradient[place]), matrices)
-            for name, fresh in optimizer.state.items():
-                optimizer.state[name] = self.state.setdefault(f"{part}.{name}", fresh)
+            self._optimizers[part] = Optimizer(kind, len(gradient[place]), matrices).kept_in(self.state, part)
         momentum = method.momentum if method.optimizer != "muon" and isinstance(method.momentum, float) else MOMENTUM
         change = self._optimizers[part].step(gradient[place], method.max_grad_norm, momentum)
         split = self.parts["critic"].start - place.start

@@ -1,41 +1,42 @@
-"""Asynchronous n-step Q-learning, with a target network in each worker."""
+"""n-step Q-learning: asynchronous, with a target network in each worker, or on a replay buffer.
+
+The network is a duelling one, Q(s, a) = V(s) + A(s, a) − max A(s, ·), so the best action's value is V. With Q as one
+output, errors in its common level swamp the small gaps between actions, and the greedy policy keeps collapsing.
+"""
 
 import math
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from rl_cluster.job import Count, Fraction, Positive, Steps
+from rl_cluster.job import Count, Fraction, Job, Positive, Steps
 from rl_cluster.maths.losses import squared_error
 from rl_cluster.maths.returns import lambda_returns
-from rl_cluster.methods.base import Context, Contribution, Setup, WorkerRule
-from rl_cluster.methods.descent import AsynchronousGradients, GradientMethod, GradientWorker
+from rl_cluster.methods.base import Context, Contribution, Learner, Method, Metrics, Setup, State, WorkerRule
+from rl_cluster.methods.descent import AsynchronousGradients, Descent, GradientMethod, GradientWorker
 from rl_cluster.methods.estimators import next_values, scaled_rewards, statistics_for
 from rl_cluster.methods.minibatches import Batch
+from rl_cluster.methods.off_policy import OffPolicy, ReplayLearner
 from rl_cluster.networks.distribution import Exploration
 from rl_cluster.networks.network import Network
+from rl_cluster.replay.buffer import Transitions
 from rl_cluster.rollout import Rollout
 
 
-class QLearning(GradientMethod, AsynchronousGradients):
-    total_envs: ClassVar = 64
-    usual_rollout_steps: ClassVar = 16
+class ActionValueMethod(GradientMethod):
     conditions: ClassVar = GradientMethod.conditions | {
         "epsilon": ("exploration", "epsilon-greedy"),
         "exploration_steps": ("exploration", "epsilon-greedy"),
         "temperature": ("exploration", "softmax"),
     }
 
-    gae_lambda: Fraction = 0.9
     learning_rate: Positive = 1e-3
     exploration: Literal["epsilon-greedy", "greedy", "softmax"] = "epsilon-greedy"
     epsilon: Fraction = 0.1
     exploration_steps: Steps = 100_000
     temperature: Positive = 0.01
-    target_period: Count = 5
-
-    def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
-        return QLearningWorker(self, setup, network)
 
     def exploration_at(self, steps: float = math.inf) -> Exploration:
         if self.exploration == "epsilon-greedy":
@@ -45,16 +46,46 @@ class QLearning(GradientMethod, AsynchronousGradients):
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
         actions = network.actions
         reason = f"{name} values each action, so it needs one discrete choice, not {actions.space}"
-        return {reason: actions.groups != 1 or actions.numbers}
+        return super().network_faults(name, network) | {reason: actions.groups != 1 or actions.numbers}
+
+
+class QLearning(ActionValueMethod, AsynchronousGradients):
+    total_envs: ClassVar = 64
+    usual_rollout_steps: ClassVar = 16
+
+    gae_lambda: Fraction = 0.9
+    target_period: Count = 5
+
+    @classmethod
+    def variant(cls, given: dict[str, Any]) -> type[Method]:
+        return ReplayQLearning if cls is QLearning and given.get("replay_bytes") is not None else cls
+
+    def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
+        return QLearningWorker(self, setup, network)
+
+    def faults(self, job: Job) -> dict[str, Any]:
+        reason = f"demonstrations: {job.algorithm_name} takes them only into a replay buffer; set replay_bytes=1e9"
+        return super().faults(job) | {reason: job.demonstrations}
+
+
+class ReplayQLearning(ActionValueMethod, OffPolicy):
+    exploration_steps: Steps = 10_000
+
+    def learner(self, setup: Setup, state: State) -> Learner[Any]:
+        return DoubleQLearner(self, setup, state)
+
+
+def _gradient(network: Network, batch: Batch) -> tuple[np.ndarray, Metrics]:
+    """Of the squared error between each action's value and its target."""
+    outputs = network.forward(batch.features, batch.memory, track=True)
+    gaps, gap_gradients = outputs.policy.gaps(batch.actions)
+    losses, gradients = squared_error(outputs.values + gaps, batch.targets)
+    gradients *= batch.sample_weights
+    metrics = {"value_loss": float(np.average(losses, weights=batch.sample_weights))}
+    return network.backward(gap_gradients * gradients[:, None], gradients), metrics
 
 
 class QLearningWorker(GradientWorker[QLearning]):
-    """The network is a duelling one, Q(s, a) = V(s) + A(s, a) − max A(s, ·), so the best action's value is V.
-
-    With Q as one output, errors in its common level swamp the small gaps between actions, and the greedy policy
-    keeps collapsing.
-    """
-
     def __init__(self, method: QLearning, setup: Setup, network: Network) -> None:
         super().__init__(method, setup, network)
         self._target, self._target_age = setup.network(), -1
@@ -73,11 +104,36 @@ class QLearningWorker(GradientWorker[QLearning]):
         returns = lambda_returns(
             rewards, following, rollout.terminated, rollout.truncated, method.gamma, method.gae_lambda
         )
-        outputs, weights = network.forward(batch.features, batch.memory, track=True), batch.sample_weights
-        gaps, gap_gradients = outputs.policy.gaps(batch.actions)
-        losses, gradients = squared_error(outputs.values + gaps, returns.ravel())
-        gradients *= weights
-        gradient = network.backward(gap_gradients * gradients[:, None], gradients)
-        return Contribution(
-            gradient, context.version, metrics={"value_loss": float(np.average(losses, weights=weights))}
-        )
+        gradient, metrics = _gradient(network, batch._replace(targets=returns.ravel()))
+        return Contribution(gradient, context.version, metrics)
+
+
+class DoubleQLearner(ReplayLearner[ReplayQLearning]):
+    """The target network values the action that the learning one prefers (van Hasselt et al., 2016)."""
+
+    @cached_property
+    def _networks(self) -> list[Network]:
+        return [self.setup.network(self.setup.learning_device()) for _ in range(2)]
+
+    @cached_property
+    def _descent(self) -> Descent:
+        return Descent(self.setup.actor_size, self.state, self._networks[0].hidden_matrices)
+
+    def learn(
+        self, weights: np.ndarray, minibatches: Iterator[Transitions], context: Context
+    ) -> tuple[np.ndarray, Metrics]:
+        network, target = self._networks
+        for each, own in ((network, weights), (target, self.state.get("target", weights))):
+            each.load(own)
+            each.normaliser.load(context.statistics)
+        self.state["target"] = target.weights
+        for step in minibatches:
+            preferred = network.forward(step.next_features, critic=False).policy.mode()
+            after = target.forward(step.next_features)
+            targets = step.returns + step.discounts * (after.values + after.policy.gaps(preferred)[0])
+            share, unknown = np.full_like(targets, 1 / len(targets)), np.zeros_like(targets)
+            batch = Batch(step.features, None, step.actions, share, unknown, unknown, targets)
+            gradient, metrics = _gradient(network, batch)
+            network.move(self._descent.change(self.method, gradient))
+            target.move(self.method.target_rate * (network.weights - target.weights))
+        return network.weights, metrics

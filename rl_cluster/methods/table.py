@@ -22,6 +22,7 @@ METHODS = {
     "trpo": "second_order:TRPO",
     "quasi-newton": "second_order:QuasiNewton",
     "q-learning": "q_learning:QLearning",
+    "sac": "sac:SAC",
     "hill-climbing": "search:HillClimbing",
     "nelder-mead": "search:NelderMead",
     "genetic": "search:Genetic",
@@ -31,7 +32,9 @@ METHODS = {
 }
 # `auto` takes the first of these that has all the keys that the job gives.
 AUTO_ORDER = tuple(
-    dict.fromkeys(("a3c-ppo", "a3c", "ppo", "trpo", "q-learning", *(name for name in METHODS if "rllib" not in name)))
+    dict.fromkeys(
+        ("a3c-ppo", "a3c", "ppo", "trpo", "sac", "q-learning", *(name for name in METHODS if "rllib" not in name))
+    )
 )
 
 

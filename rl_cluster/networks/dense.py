@@ -79,7 +79,7 @@ def run_dense(layers: list[tuple[Any, Any]], inputs: Any, activation: Callable[[
 class DenseTower:
     """An MLP in NumPy, with backpropagation written out. `TorchTower` has the same methods."""
 
-    state_size = 0
+    state_size = trunk_size = 0
 
     def __init__(self, architecture: Architecture, inputs: int, outputs: int) -> None:
         self.shape = DenseShape([inputs, *architecture.hidden, outputs], architecture.bias)
@@ -98,6 +98,10 @@ class DenseTower:
     def refresh(self) -> None:
         """The layers are views of the weights, so they are never out of date."""
 
+    def encode(self, vector: np.ndarray, raw: Features, track: bool) -> np.ndarray:
+        """What the dense layers take in."""
+        return vector
+
     def forward(self, vector: np.ndarray, raw: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, None]:
         """`vector` is normalised already; images are taken from `raw`."""
         values = run_dense(self.layers, vector, self.activation)
@@ -105,16 +109,24 @@ class DenseTower:
             self.tracked = values
         return values[-1], None
 
-    def backward(self, output_gradients: np.ndarray, weight_gradient: np.ndarray) -> None:
-        """Backpropagates the loss's gradient at the last tracked outputs, and fills in `weight_gradient`."""
+    def backward(
+        self, output_gradients: np.ndarray, weight_gradient: np.ndarray | None, inputs: slice | None = None
+    ) -> Any:
+        """Backpropagates the loss's gradient at the last tracked outputs, and fills in `weight_gradient`, if given.
+
+        Returns the gradients at those `inputs`, if any are wanted.
+        """
         ones = np.ones(len(output_gradients), np.float32)
-        for depth, (matrix, bias) in reversed(list(enumerate(self.shape.views(weight_gradient)))):
-            np.matmul(self.tracked[depth].T, output_gradients, out=matrix)
-            if bias is not None:
-                np.matmul(ones, output_gradients, out=bias)
+        views = [] if weight_gradient is None else self.shape.views(weight_gradient)
+        for depth in reversed(range(len(self.layers))):
+            for matrix, bias in views[depth : depth + 1]:
+                np.matmul(self.tracked[depth].T, output_gradients, out=matrix)
+                if bias is not None:
+                    np.matmul(ones, output_gradients, out=bias)
             if depth:
                 output_gradients = np.dot(output_gradients, self.layers[depth][0].T)
                 self._through_activation(output_gradients, depth)
+        return output_gradients @ self.layers[0][0][inputs].T if inputs else None
 
     def _through_activation(self, gradients: np.ndarray, depth: int) -> None:
         gradients *= self.derivative(self.tracked[depth])

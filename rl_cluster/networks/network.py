@@ -9,10 +9,12 @@ from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.observations import MASK, Features
 from rl_cluster.errors import JobError
 from rl_cluster.maths.optimizers import MatrixPlace
+from rl_cluster.networks.action_values import TwinCritics
 from rl_cluster.networks.architecture import Architecture
 from rl_cluster.networks.dense import DenseTower, Memory, NormalisedTower
 from rl_cluster.networks.distribution import Distribution
 from rl_cluster.networks.normaliser import Normaliser
+from rl_cluster.networks.squashed import SquashedDistribution
 
 FEWEST_MUON_INPUTS = 8
 MAX_WEIGHTS = 200_000_000
@@ -27,8 +29,8 @@ class Outputs(NamedTuple):
 class Network:
     """The weights are laid out as: the policy's tower, the log standard deviations, the critic's tower.
 
-    A shared network has one tower, whose last output is the value. `use_torch` puts even plain dense
-    layers under torch.
+    A shared network has one tower, whose last output is the value. A soft actor-critic's has the policy's tower and
+    then the twin critics. `use_torch` puts even plain dense layers under torch.
     """
 
     def __init__(
@@ -44,6 +46,8 @@ class Network:
         self.actions = ActionCodec(architecture.action_space)
         self.normaliser = Normaliser(self.observations)
         heads = [self.actions.outputs + architecture.shared] + [1] * (architecture.critic and not architecture.shared)
+        if architecture.soft:
+            heads = [self.actions.outputs + self.actions.numbers]
         self.towers: list[Any]
         normalised = [False, architecture.normalize_critic]
         if use_torch or architecture.needs_torch or device != "cpu":
@@ -58,14 +62,22 @@ class Network:
                 (NormalisedTower if normalised[i] else DenseTower)(architecture, self.observations.width, outputs)
                 for i, outputs in enumerate(heads)
             ]
-        self.size = sum(tower.size for tower in self.towers) + self.actions.numbers
+        shared_log_stds = 0 if architecture.soft else self.actions.numbers
+        self.size = sum(tower.size for tower in self.towers) + shared_log_stds
+        self.encoded_width = self.towers[0].shape.pairs[0][0]
+        self.twins = None
+        if architecture.soft and architecture.critic:
+            self.twins = TwinCritics(architecture, self.encoded_width, self.actions)
+            self.size += self.twins.size
         if self.size > MAX_WEIGHTS:
             raise JobError(f"the network has {self.size:,} weights; the limit is {MAX_WEIGHTS:,}")
-        self.log_stds = slice(self.towers[0].size, self.towers[0].size + self.actions.numbers)
+        self.log_stds = slice(self.towers[0].size, self.towers[0].size + shared_log_stds)
         self.actor, self.critic = slice(0, self.log_stds.stop), slice(self.log_stds.stop, self.size)
         self._places = [slice(0, self.log_stds.start), self.critic]
         self.state_size = sum(tower.state_size for tower in self.towers)
         self.weights = np.zeros(self.size, np.float32)
+        if self.twins:
+            self.twins.bind(self.weights[self.critic])
 
     def initial_weights(self, log_std: float) -> np.ndarray:
         """Small policy outputs make the first policy nearly uniform. Call before `load`."""
@@ -74,8 +86,12 @@ class Network:
             np.r_[np.full(self.actions.outputs, 0.01), np.ones(int(self.architecture.shared))],
             np.zeros(1) if self.architecture.normalize_critic else np.ones(1),
         ]
+        if self.architecture.soft:
+            gains[0] = gains[0][:1]
         for tower, place, gain in zip(self.towers, self._places, gains, strict=False):
             weights[place] = tower.initial(rng, gain)
+        if self.twins:
+            weights[self.critic] = self.twins.initial(rng)
         return weights
 
     def frozen(self) -> np.ndarray:
@@ -139,9 +155,23 @@ class Network:
                 states.append(state)
         policy: Any = outputs[0]
         value: Any = outputs[0] if self.architecture.shared else outputs[1]
-        if actor:
+        if actor and self.architecture.soft:
+            policy = SquashedDistribution(self.actions, policy, features.get(MASK))
+        elif actor:
             policy = Distribution(self.actions, policy, self.weights[self.log_stds].copy(), features.get(MASK))
         return Outputs(policy, None if value is None else value[:, -1], np.hstack(states) if memory else None)
+
+    def encode(self, features: Features, track: bool = False) -> np.ndarray:
+        """What the policy's dense layers take in, as twin critics do too."""
+        return self.towers[0].encode(self.normaliser.vector(features), features, track)
+
+    def values(self, features: Features, memory: Memory | None) -> np.ndarray:
+        """Twin critics value the policy's likeliest action."""
+        if not self.twins:
+            return self.forward(features, memory, actor=False).values
+        rows = self.forward(features).policy.mode()
+        numbers, choices = rows[:, self.actions.groups :], self.actions.one_hot(rows)
+        return self.twins.values(self.encode(features), numbers, choices).mean(0)
 
     def backward(self, policy_gradients: np.ndarray | None, value_gradients: np.ndarray | None = None) -> np.ndarray:
         """The gradient, from the loss's derivatives by the distribution's parameters and by the values."""

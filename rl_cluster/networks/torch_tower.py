@@ -107,6 +107,15 @@ class TorchTower:
             inputs[name] = image.sub_(float(self.normaliser.shift[name])).mul_(float(self.normaliser.scale[name]))
         return self.trunk(inputs, state, starts)
 
+    def encode(self, vector: np.ndarray, raw: Features, track: bool) -> np.ndarray:
+        """The trunk alone. With `track`, `backward` then takes the gradients at its outputs."""
+        with torch.set_grad_enabled(track):
+            images = {name: self._tensor(raw[name]) for name in self._memory_formats}
+            encoded = self._encode(self._tensor(vector), images, None, None)[0]
+        if track:
+            self.tracked = encoded
+        return encoded.numpy(force=True)
+
     def forward(self, vector: np.ndarray, raw: Features, memory: Memory | None, track: bool) -> tuple[np.ndarray, Any]:
         """As `compute`, but in NumPy wherever that is quicker and no derivative is wanted."""
         with torch.set_grad_enabled(track):

@@ -12,6 +12,8 @@ from rl_cluster.errors import JobError
 from rl_cluster.networks.architecture import Architecture
 from rl_cluster.variables import expanded
 
+BOTTLENECK_WIDTH = 64
+
 
 def channels_first(images: Tensor, layout: str) -> Tensor:
     if layout == "hw":
@@ -32,21 +34,28 @@ def convolutions(channels: int, side: int) -> nn.Sequential:
     return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU(inplace=True))))
 
 
-class ImageEncoder(nn.Module):
-    """Each image through convolutions of its own, joined with the vector."""
+def bottleneck(inputs: int) -> nn.Sequential:
+    """Among thousands of convolution outputs, a critic would hardly notice its action inputs (Yarats et al., 2021)."""
+    return nn.Sequential(nn.Linear(inputs, BOTTLENECK_WIDTH), nn.LayerNorm(BOTTLENECK_WIDTH), nn.Tanh())
 
-    def __init__(self, codec: ObservationCodec) -> None:
+
+class ImageEncoder(nn.Module):
+    """Each image through convolutions of its own, and perhaps a bottleneck, joined with the vector."""
+
+    def __init__(self, codec: ObservationCodec, narrow: bool) -> None:
         super().__init__()
         self.layouts = {name: layout for name, (_, layout) in codec.images.items()}
         shapes = [channels_first(torch.zeros(1, *leaf.shape), layout).shape for leaf, layout in codec.images.values()]
         self.stacks = nn.ModuleList(convolutions(shape[1], min(shape[2:])) for shape in shapes)
+        sizes = [stack(torch.zeros(shape)).numel() for stack, shape in zip(self.stacks, shapes, strict=True)]
+        self.bottlenecks = nn.ModuleList(bottleneck(size) if narrow else nn.Identity() for size in sizes)
         self.has_vector = codec.width > 0
 
     def forward(self, features: dict[str, Tensor]) -> Tensor:
         # Flattened in the order in which they lie in memory: channels last.
         parts = [
-            stack(channels_first(features[name], layout)).permute(0, 2, 3, 1).flatten(1)
-            for stack, (name, layout) in zip(self.stacks, self.layouts.items(), strict=True)
+            narrowed(stack(channels_first(features[name], layout)).permute(0, 2, 3, 1).flatten(1))
+            for stack, narrowed, (name, layout) in zip(self.stacks, self.bottlenecks, self.layouts.items(), strict=True)
         ]
         parts += [features[VECTOR]] * self.has_vector
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -78,7 +87,8 @@ class Trunk(nn.Module):
         super().__init__()
         sample = {name: torch.zeros(2, *leaf.shape) for name, (leaf, _) in codec.images.items()}
         with users_code("building network.trunk"), torch.no_grad():
-            self.encoder = UserEncoder(architecture, codec, workdir) if architecture.trunk else ImageEncoder(codec)
+            own = UserEncoder(architecture, codec, workdir) if architecture.trunk else None
+            self.encoder = ImageEncoder(codec, architecture.soft) if own is None else own
             encoded = self.encoder.eval()(sample | {VECTOR: torch.zeros(2, codec.width)})
         if not isinstance(encoded, Tensor) or encoded.ndim != 2 or len(encoded) != 2:
             raise JobError("network.trunk should return one tensor of shape [batch, features]")

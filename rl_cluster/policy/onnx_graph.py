@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rl_cluster.envs.observations import MASK, VECTOR
 from rl_cluster.envs.spaces import Leaf, leaves_of
 from rl_cluster.networks.distribution import ILLEGAL
+from rl_cluster.networks.squashed import bounded_log_std
 from rl_cluster.policy.policy import Policy
 
 # The noise of a policy that samples, named for the ONNX operators that draw it.
@@ -37,7 +38,7 @@ class PolicyGraph(nn.Module):
         seen = [self.port(leaf) for leaf in self.observations.leaves]
         self.input_names = seen + [name for name in self.masks if name not in seen] + ["state"] * recurrent
         self.output_names = [self.port(leaf, "action") for leaf, _ in self.actions.columns] + ["next_state"] * recurrent
-        self.std = np.exp(network.weights[network.log_stds])
+        self.std, self.squashes = np.exp(network.weights[network.log_stds]), network.architecture.soft
         # The first uniform number decides whether to explore, and each logit has one of the others.
         widths = {UNIFORM: self.actions.groups and 1 + self.actions.exists.size, NORMAL: self.actions.numbers}
         self.noise = {name: width for name, width in widths.items() if width and not policy.greedy}
@@ -56,7 +57,9 @@ class PolicyGraph(nn.Module):
         split = self.actions.groups * self.actions.options
         numbers = outputs[:, split : self.actions.outputs]
         if NORMAL in inputs:
-            numbers = numbers + torch.tensor(self.std) * inputs[NORMAL]
+            own = bounded_log_std(outputs[:, self.actions.outputs :], torch.tanh) if self.squashes else None
+            numbers = numbers + (torch.tensor(self.std) if own is None else own.exp()) * inputs[NORMAL]
+        numbers = numbers.tanh() if self.squashes else numbers
         parts = [numbers.double()] if self.actions.numbers else []
         if split:
             parts.insert(0, self._discrete_actions(outputs[:, :split], inputs).double())

@@ -60,8 +60,7 @@ class Policy:
         if not self.network.architecture.critic:
             raise JobError("this policy was trained without a critic")
         features, single = self._features(observation)
-        values = self.network.forward(features, self._memory(features), actor=False).values
-        values = values * return_scale(self.statistics)
+        values = self.network.values(features, self._memory(features)) * return_scale(self.statistics)
         return float(values[0]) if single else values
 
     def _memory(self, features: Features) -> Memory | None:

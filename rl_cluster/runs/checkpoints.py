@@ -20,6 +20,7 @@ FORMAT = 1
 # How many of each kind stay. A `contender` is removed once it is evaluated, and nothing removes a `kept` one.
 RETAINED = {"latest": 3, "best": 1}
 ARRAYS, RECORD = "state.safetensors", "state.json"
+DAMAGE = (OSError, ValueError, LookupError, TypeError)  # What reading a damaged folder raises.
 
 
 class Checkpoint(NamedTuple):
@@ -48,8 +49,36 @@ def serials(run: Path, kind: str) -> list[int]:
     return sorted(map(_serial, _saved(run, kind)))
 
 
+def folder_of(run: Path, kind: str, serial: int) -> Path:
+    return run / "checkpoints" / f"{kind}-{serial:06d}"
+
+
 def remove_checkpoint(run: Path, kind: str, serial: int) -> None:
-    shutil.rmtree(run / "checkpoints" / f"{kind}-{serial:06d}", ignore_errors=True)
+    shutil.rmtree(folder_of(run, kind, serial), ignore_errors=True)
+
+
+def write_arrays(folder: Path, arrays: dict[str, np.ndarray], record: dict[str, Any]) -> int:
+    """Returns the arrays' checksum."""
+    content, partial = safetensors.numpy.save(arrays), folder.with_name(".partial")
+    checksum = zlib.crc32(content)
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        write_durably(partial / ARRAYS, content)
+        write_durably(partial / RECORD, as_json({"format": FORMAT, "crc32": checksum} | record).encode())
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return checksum
+
+
+def read_arrays(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
+    if (stored := record.pop("format")) != FORMAT:
+        raise JobError(f"{folder} has format {stored}, and this rl_cluster reads format {FORMAT}; upgrade it")
+    content = (folder / ARRAYS).read_bytes()
+    if zlib.crc32(content) != record["crc32"]:
+        raise ValueError(f"{ARRAYS} does not match its checksum")
+    return safetensors.numpy.load(content), record
 
 
 def save_checkpoint(
@@ -60,17 +89,9 @@ def save_checkpoint(
         arrays |= {
             f"statistics/{name}/{part}": np.array(value, np.float64) for part, value in moments._asdict().items()
         }
-    content = safetensors.numpy.save(arrays)
-    header = {"format": FORMAT, "crc32": zlib.crc32(content), "architecture": architecture.to_json()}
-    earlier, partial = _saved(run, kind), run / "checkpoints" / ".partial"
+    earlier = _saved(run, kind)
     serial = (_serial(earlier[0]) + 1 if earlier else 0) if serial is None else serial
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
-        write_durably(partial / ARRAYS, content)
-        write_durably(partial / RECORD, as_json(header | snapshot.record).encode())
-        partial.rename(partial.with_name(f"{kind}-{serial:06d}"))
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    write_arrays(folder_of(run, kind, serial), arrays, {"architecture": architecture.to_json()} | snapshot.record)
     for old in earlier[RETAINED[kind] - 1 :] if kind in RETAINED else []:
         shutil.rmtree(old)
     return serial
@@ -85,7 +106,7 @@ def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) 
             return Checkpoint(path, *_read(path), skipped)
         except JobError:
             raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except DAMAGE as error:
             skipped.append(f"{path} is damaged ({error})")
     if saved != _saved(run, kind):  # A live run has replaced them meanwhile.
         return load_checkpoint(run, kind, serial)
@@ -94,24 +115,21 @@ def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) 
     raise JobError(f"{run} is not a run folder: it has no checkpoint")
 
 
-def copy_checkpoint(source: Path, target: Path, kind: str = "latest", new_kind: str | None = None) -> None:
-    """Makes the newest checkpoint of that kind in one run the newest in another."""
+def copy_checkpoint(
+    source: Path, target: Path, kind: str = "latest", new_kind: str | None = None, changes: dict[str, Any] | None = None
+) -> None:
+    """Makes the newest checkpoint of that kind in one run the newest in another, with these changes to its record."""
     checkpoint = load_checkpoint(source, kind)
+    checkpoint.snapshot.record |= changes or {}
     save_checkpoint(target, new_kind or kind, checkpoint.architecture, checkpoint.snapshot)
 
 
 def _read(path: Path) -> tuple[Architecture, Snapshot]:
-    record: dict[str, Any] = json.loads((path / RECORD).read_bytes())
-    if record["format"] != FORMAT:
-        raise JobError(f"{path} has format {record['format']}, and this rl_cluster reads format {FORMAT}; upgrade it")
-    content = (path / ARRAYS).read_bytes()
-    if zlib.crc32(content) != record.pop("crc32"):
-        raise ValueError(f"{ARRAYS} does not match its checksum")
-    arrays = safetensors.numpy.load(content)
+    arrays, record = read_arrays(path)
     rule = {name.removeprefix("rule/"): array for name, array in arrays.items() if name.startswith("rule/")}
     statistics = {}
     for name in (found[1] for key in arrays if (found := re.fullmatch("statistics/(.*)/size", key))):
         size, mean, variance = (arrays[f"statistics/{name}/{part}"] for part in ("size", "mean", "variance"))
         statistics[name] = Moments(float(size), mean, variance)
-    del record["format"]
+    del record["crc32"]
     return Architecture.from_json(record.pop("architecture")), Snapshot(arrays["weights"], statistics, rule, record)

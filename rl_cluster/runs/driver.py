@@ -19,6 +19,7 @@ from rl_cluster.runs.callbacks import Callbacks
 from rl_cluster.runs.checkpoints import save_checkpoint
 from rl_cluster.runs.evaluation_manager import EvaluationManager
 from rl_cluster.runs.preparation import Prepared
+from rl_cluster.runs.replay_files import ReplayFiles
 from rl_cluster.runs.run_folder import MetricsLog, write_job, write_summary
 from rl_cluster.training.messages import Snapshot, Status
 from rl_cluster.training.progress import Progress
@@ -49,6 +50,8 @@ class Driver:
             self._evaluator.on_step = self._during_evaluation
         record = self._snapshot.record
         self.history = {"worker_restarts": 0, "server_restarts": 0, "incidents": []} | record.get("history", {})
+        self._replay = ReplayFiles(path, record)
+        self._snapshot = self._without_rows(self._snapshot)
         self.summary: dict[str, Any] = {}
         self.interrupted = False
         start = dataclasses.replace(self._snapshot, record=self._next_generation())
@@ -81,7 +84,15 @@ class Driver:
         self._save(dataclasses.replace(self._snapshot, record=self._next_generation()))
         self._metrics, self._last_report = MetricsLog(self.path, self._snapshot.record["steps"]), []
         self._write_summary("running", self._snapshot.record)
-        self.team.start(self._snapshot)
+        self.team.start(dataclasses.replace(self._snapshot, stored_rows=self._replay.readers()))
+
+    def _fetch(self) -> Snapshot:
+        return self._without_rows(self.team.snapshot(self._replay.ends))
+
+    def _without_rows(self, snapshot: Snapshot) -> Snapshot:
+        """They gather in the replay files, until the next save."""
+        self._replay.add(snapshot.rows)
+        return dataclasses.replace(snapshot, rows={})
 
     def step(self) -> Status | None:
         """Lets training go on for a moment, and records it. None: the server was lost."""
@@ -141,7 +152,7 @@ class Driver:
             self.save()
             self._server_losses = 0
         elif self.job.workers and now >= self._copy_due:
-            self._snapshot = self.team.snapshot()
+            self._snapshot = self._fetch()
             self._copy_due = now + max(COPY_SECONDS, (awake_time() - now) / COPY_SHARE)
         if now - self._summarised_at >= SUMMARY_SECONDS:
             self.evaluations.save_best()  # The summary may name only a policy that is stored.
@@ -205,7 +216,7 @@ class Driver:
             self.team.incidents.append({"kind": "info", "message": f"stop.info.{lacking[0]} {message}"})
 
     def save(self) -> None:
-        self._save(self._snapshot if self._stop_reason else self.team.snapshot())
+        self._save(self._snapshot if self._stop_reason else self._fetch())
 
     def _save(self, snapshot: Snapshot) -> None:
         self.evaluations.save()
@@ -213,8 +224,9 @@ class Driver:
         record["steering"] = self.callbacks.record(failed=self._stop_reason == "failure")
         if self.evaluations.confirmation:
             record["confirmed"] = self.evaluations.confirmation.record()
-        snapshot = dataclasses.replace(snapshot, record=record)
+        snapshot = dataclasses.replace(snapshot, record=record | self._replay.save())
         save_checkpoint(self.path, "latest", self.plan.architecture, snapshot)
+        self._replay.remove_unlisted()
         self._snapshot, self._latest, self._saved_at = snapshot, record, awake_time()
         self._copy_due = max(self._copy_due, self._saved_at + COPY_SECONDS)
 
@@ -235,7 +247,7 @@ class Driver:
             status = self.team.halt(reason)
             self.evaluations.receive(status)
             self._record(status)
-            self._snapshot, self._status = self.team.snapshot(), status
+            self._snapshot, self._status = self._fetch(), status
         except ServerLost:
             pass
         if self.interrupted or reason == "failure":

@@ -16,6 +16,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import read_settings, readers_within
 from rl_cluster.runs.checkpoints import RECORD
 from rl_cluster.runs.lease import Lease
+from rl_cluster.runs.replay_files import REPLAY
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.signals import StopRequest
 from rl_cluster.runs.storage import CODE, CheckpointFolder, checkpoint_of, is_partial, read_in_parallel, worth_copying
@@ -129,7 +130,7 @@ class Mirror:
         listed, local = self._take_lease()
         # The folder has come from the stored run, so these checkpoints are the same on both sides.
         for saved, files in _checkpoints(worth_copying(listed)).items():
-            if saved.kind in ("latest", "kept"):
+            if saved.kind in ("latest", "kept", REPLAY):
                 self._sent |= {file: (local[file], local[file][1]) for file in files if file in local}
 
     def _take_lease(self) -> tuple[dict[str, Entry], dict[str, Stat]]:
@@ -175,16 +176,19 @@ class Mirror:
 
         # What a resume needs goes first, in case this copy is cut short.
         send_together([JOB] if JOB in local else [])
+        for saved in sorted(saved for saved in checkpoints if saved.kind == REPLAY):
+            send_together(checkpoints[saved])
         newest = [saved for kind in ("latest", "best", "contender") for saved in _newest(local, kind).values()]
         arrived = {(saved.run, saved.kind) for saved in newest if send_together(checkpoints[saved])}
         for file in (file for file in local if file != JOB and not checkpoint_of(file)):
             send_together([file])
         for saved in sorted(checkpoints.keys() - newest, reverse=True):
-            send_together(checkpoints[saved])
+            if saved.kind != REPLAY:
+                send_together(checkpoints[saved])
         for saved, files in _checkpoints(listed).items():
-            # A checkpoint is deleted only after its successor has arrived. For a `contender` that is a `latest`.
-            # A `kept` one is never counted as arrived, so none of those is ever deleted.
-            successor = "latest" if saved.kind == "contender" else saved.kind
+            # A checkpoint is deleted only after its successor has arrived. For a `contender` or a piece of replay
+            # that is a `latest`. A `kept` one is never counted as arrived, so none of those is ever deleted.
+            successor = "latest" if saved.kind in ("contender", REPLAY) else saved.kind
             if saved not in checkpoints and (saved.run, successor) in arrived:
                 self._keep_lease()
                 self._stored.delete(saved.path)

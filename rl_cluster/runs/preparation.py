@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rl_cluster.cores import usable_memory
 from rl_cluster.envs.loading import working_in
 from rl_cluster.envs.task import check_task
 from rl_cluster.errors import JobError, RunFailed
@@ -16,18 +17,22 @@ from rl_cluster.maths.moments import without
 from rl_cluster.methods.table import is_users_own, method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
+from rl_cluster.replay.buffer import DEMONSTRATED
 from rl_cluster.runs.callbacks import found_callbacks
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint
 from rl_cluster.runs.choosing import as_chosen_before, settled, with_step_cost
+from rl_cluster.runs.replay_files import REPLAY, intact_replay
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.saved_policy import with_trunk
 from rl_cluster.training.messages import Snapshot, Steering
 from rl_cluster.training.plan import Plan, env_indices
 from rl_cluster.training.progress import Progress
+from rl_cluster.training.threads import compute_threads
 from rl_cluster.variables import changed_variables, value_digests, variables_in
 
 # The stored weights and statistics mean something only while these keys, and the method's `permanent_keys`, stay.
-PERMANENT_KEYS = ("algorithm", "network", "init_from", "normalize_observations")
+PERMANENT_KEYS = ("algorithm", "network", "init_from", "demonstrations", "normalize_observations")
+BUFFER_SHARE = 0.75  # Of the memory, for a replay buffer at most.
 
 
 class Prepared(NamedTuple):
@@ -36,14 +41,15 @@ class Prepared(NamedTuple):
     notices: list[str]
 
 
-def prepare(job: Job, first_env_index: int = 0) -> Prepared:
-    """A new run."""
+def prepare(job: Job, first_env_index: int = 0, only_checks: bool = False) -> Prepared:
+    """A new run. With `only_checks`, it will be prepared again where it trains, which may be another machine."""
     job.require_variables()
-    _check_device(job)
     source = load_checkpoint(Path(job.init_from)) if job.init_from else None
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
         job, choice, announcement = settled(job, task, source and source.architecture)
+        if not only_checks:
+            _check_machine(job)
         architecture = design(job, task, source and source.architecture)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)
@@ -53,8 +59,17 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
         job, task, architecture, network.actor.stop, first_env_index, test, choice=choice, announcement=announcement
     )
     refuse(job.method.workload_faults(plan.workload))
-    if not source:
-        return Prepared(*_with_digests(plan, Snapshot(network.initial_weights(job.network.log_std), {})), [])
+    start = _inherited(source, plan, network) if source else Snapshot(network.initial_weights(job.network.log_std), {})
+    if job.demonstrations:
+        from rl_cluster.runs.demonstrated import with_demonstrations
+
+        with working_in(job.workdir), compute_threads(job, architecture.needs_torch):
+            start = with_demonstrations(plan, network, start, only_checks)
+    return Prepared(*_with_digests(plan, start), source.skipped if source else [])
+
+
+def _inherited(source: Checkpoint, plan: Plan, network: Network) -> Snapshot:
+    job = plan.job
     _check_same_network(source.architecture, plan)
     stale = {"rewards", "advantages"} | (set() if job.method.normalize_returns else {"returns"})
     statistics = without(source.snapshot.statistics, stale)
@@ -64,7 +79,7 @@ def prepare(job: Job, first_env_index: int = 0) -> Prepared:
     weights = network.weights.copy()
     if not job.inherits_log_std:
         weights[network.log_stds] = job.network.log_std
-    return Prepared(*_with_digests(plan, Snapshot(weights, statistics)), source.skipped)
+    return Snapshot(weights, statistics)
 
 
 def _check_network(job: Job, network: Network) -> None:
@@ -97,7 +112,12 @@ def _with_digests(plan: Plan, snapshot: Snapshot) -> tuple[Plan, Snapshot]:
     return plan, dataclasses.replace(snapshot, record=snapshot.record | {"history": history})
 
 
-def _check_device(job: Job) -> None:
+def _check_machine(job: Job) -> None:
+    if job.method.buffer_bytes and job.method.buffer_bytes > (room := int(BUFFER_SHARE * usable_memory())):
+        raise JobError(
+            f"replay_bytes: {job.method.buffer_bytes:,} is more than this machine can hold beside the run; "
+            f"set it to {room:.1e} or less".replace("e+", "e")
+        )
     if job.gpus_per_worker and not job.workers:
         from rl_cluster.networks.torch_tower import require_cuda
 
@@ -217,8 +237,8 @@ def plan_to_evaluate(path: Path, overrides: dict[str, Any], checkpoint: Checkpoi
 def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collection[str] | None = None) -> Prepared:
     """`given` names the keys that the user has set for this resume. None: a sweep resumes its trial."""
     job.require_variables()
-    _check_device(job)
-    plan, checkpoint = reopen(path, as_chosen_before(job, path), first_env_index)
+    _check_machine(job := as_chosen_before(job, path))
+    plan, checkpoint = reopen(path, job, first_env_index)
     if job.algorithm == plan.job.algorithm == "auto":  # Ray Tune has brought a checkpoint, but not its job.
         plan = dataclasses.replace(plan, job=settled(plan.job, plan.task)[0])
     job = plan.job
@@ -244,11 +264,15 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     steering.stopped &= given is None
     snapshot = dataclasses.replace(snapshot, record=snapshot.record | {"steering": dataclasses.asdict(steering)})
     if not changed and changed_keys.isdisjoint(ENVIRONMENT_KEYS):
-        return Prepared(plan, snapshot, notices)
+        record, losses = intact_replay(path, snapshot.record)
+        return Prepared(plan, dataclasses.replace(snapshot, record=record), notices + losses)
     notices += [f"{name} has another value than before" for name in changed]
     notices.append(
         "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
     )
+    if snapshot.record.pop(REPLAY, None):
+        notices.append("the replay buffer starts afresh too, as its steps came from the earlier environment")
+        snapshot.rule.pop(DEMONSTRATED, None)
     return Prepared(plan, _without_scores(snapshot), notices)
 
 

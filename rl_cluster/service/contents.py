@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job
+from rl_cluster.job import ENVIRONMENT_KEYS, Job
 from rl_cluster.job_file import READ_BITS
 from rl_cluster.runs.files import FOLDER_MODES
 from rl_cluster.runs.run_folder import JOB
@@ -49,15 +49,8 @@ def _texts(value: Any) -> Iterator[Any]:
 
 
 def _named_by(job: Job) -> list[Any]:
-    settings = job.settings()
-    return list(
-        _texts(
-            [
-                settings.get(key)
-                for key in ("algorithm", "callbacks", "env", "env_kwargs", "wrappers", "network", "evaluation", "tune")
-            ]
-        )
-    )
+    settings, code = job.settings(), ("algorithm", "callbacks", *ENVIRONMENT_KEYS, "network")
+    return list(_texts([settings.get(key) for key in (*code, "demonstrations", "evaluation", "tune")]))
 
 
 def uses_workdir(job: Job) -> bool:

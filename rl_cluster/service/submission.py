@@ -102,7 +102,7 @@ def checked(path: str | None, overrides: dict[str, Any]) -> Submission:
 
                 check_environments(design, Choices())
             else:
-                prepare(job.model_copy(update={"gpus_per_worker": 0}))
+                prepare(job, only_checks=True)
     except (JobError, RunFailed) as error:
         if not (job.pip and any(sign in str(error) for sign in ("No module named", "no module", "extra"))):
             raise

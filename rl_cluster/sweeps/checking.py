@@ -27,7 +27,7 @@ def check_environments(design: Design, choices: Choices) -> list[Any]:
     specs, crashes = [], []
     for job in {structure(job): job for job in design.jobs}.values():
         try:
-            plan = prepare(choices.with_step_cost(job).model_copy(update={"gpus_per_worker": 0})).plan
+            plan = prepare(choices.with_step_cost(job), only_checks=True).plan
             choices.add(job, plan, design.compares_budgets)
             specs += [plan.task.spec, plan.for_evaluation().task.spec]
         except RunFailed as error:

@@ -9,7 +9,7 @@ import random
 from collections.abc import Iterator
 
 from rl_cluster.errors import import_extra
-from rl_cluster.runs.checkpoints import copy_checkpoint
+from rl_cluster.runs.replay_files import copy_with_replay
 from rl_cluster.sweeps.design import REDUCTION_FACTOR, Values
 from rl_cluster.sweeps.ranking import outcomes_at, sort_key
 from rl_cluster.sweeps.sweep_folder import Configuration, RungTrial, Sweep
@@ -93,7 +93,7 @@ def _pbt(sweep: Sweep, members: list[Configuration]) -> list[RungTrial]:
             if sort_keys[donor := rng.choice(order[:quarter])] > sort_keys[member]:
                 # A crash before the index is saved only repeats this copy, as no donor has trained further yet.
                 for source, target in zip(sweep.trials(donor), sweep.trials(member), strict=True):
-                    copy_checkpoint(sweep.path / source, sweep.path / target)
+                    copy_with_replay(sweep.path / source, sweep.path / target)
                 drawn = _perturbed(sweep, donor.drawn, rng)
                 member.exploits.append({"steps": milestone, "donor": donor.number, "from": member.drawn, "to": drawn})
                 sweep.redraw(member, drawn)

@@ -73,8 +73,8 @@ class LocalTeam:
     def steer(self, steering: Steering) -> None:
         self._ready += self.server.steer(steering).items()
 
-    def snapshot(self) -> Snapshot:
-        return self.server.snapshot()
+    def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
+        return self.server.snapshot(rows_from)
 
     def interrupt(self) -> None:
         self._watch.halted = True

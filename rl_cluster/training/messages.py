@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from rl_cluster.maths.moments import Statistics
 from rl_cluster.methods.base import Context, Contribution
+from rl_cluster.replay.ring import NewRows
 from rl_cluster.rollout import Episode
 
 OUTLIER_RATIO = 50
@@ -76,6 +78,10 @@ class Snapshot:
     statistics: Statistics
     rule: dict[str, np.ndarray] = field(default_factory=dict)
     record: dict[str, Any] = field(default_factory=dict)  # JSON: counters and recent episodes.
+    # The learner's rings are too large to copy each time. A server starts from the stored rows and then `rows`, and
+    # its snapshots have only the `rows` that the driver has asked for.
+    rows: NewRows = field(default_factory=dict)
+    stored_rows: list[Callable[[], NewRows]] = field(default_factory=list)
 
 
 @dataclass

@@ -16,6 +16,7 @@ EPISODE_WINDOW = 100
 REWARD_WINDOW = 10_000
 REPORT_SECONDS = 5.0
 COUNTERS = ("steps", "episodes", "updates", "gradients_pushed", "gradients_applied", "gradients_dropped")
+LEARNER_COUNTS = ("gradient_steps", "replay_steps")  # A line has their latest values, and not their means.
 
 
 def info_means(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -190,8 +191,8 @@ class Progress:
         for name, values in self._losses.items():
             # A method's own metric must not replace a built-in one, except for staleness, which it may know better.
             key = f"method/{name}" if name in row and name != "staleness_mean" else name
-            mean = sum(values) / len(values)
-            row[key] = mean if math.isfinite(mean) else None
+            value = values[-1] if name in LEARNER_COUNTS else sum(values) / len(values)
+            row[key] = value if math.isfinite(value) else None
         row |= {f"info/{key}": mean for key, mean in info_means(self.recent).items()}
         self._begin_report()
         return row

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,10 @@ class ParameterServer:
         self._setup = plan.setup(plan.rng(self.generation))
         with users_code("starting the learner"):
             self.learner = self.method.learner(self._setup, {name: array.copy() for name, array in start.rule.items()})
+        for rows in chain((read() for read in start.stored_rows), [start.rows]):
+            for name in rows:
+                self.learner.rings[name].restore(rows[name])
+        self._acting_size = plan.actor_size if plan.architecture.soft else None
         self._in_background = in_background if self.learner.own_clock else None
         self._is_stepping = self._is_behind = self._round_is_closed = False
         self.members: dict[int, Member] = {}
@@ -345,7 +350,8 @@ class ParameterServer:
     def _reply(self, worker: int, incarnation: int) -> Reply:
         member, calls = self._member(worker, incarnation), self.steering.env_calls
         stop, assignment = self._is_over or not member, self._assignments.get(worker)
-        reply = Reply(self.generation, self.weights, self._context(), stop, assignment, self.steering.settings)
+        weights = self.weights[: self._acting_size] if self._acting_size else self.weights
+        reply = Reply(self.generation, weights, self._context(), stop, assignment, self.steering.settings)
         if member:
             reply.env_calls = {place: calls[place] for place in range(member.env_calls_sent, len(calls))}
             member.env_calls_sent = len(calls)
@@ -376,9 +382,11 @@ class ParameterServer:
         self.reports, self._notices, self._incidents = [], [], []
         return status
 
-    def snapshot(self) -> Snapshot:
-        """Only between the learner's steps."""
+    def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
+        """Only between the learner's steps. `rows_from` asks for the rows of its rings, from these numbers on."""
         record = self.progress.record() | {"generation": self.generation}
         # A run that starts from this snapshot has lost the pushes that now wait.
         record["gradients_dropped"] += len(self._gathered) + len(self._received) + len(self._held) + len(self._round)
-        return Snapshot(self.weights, self.statistics, saved_state(self.learner.state), record)
+        rings = {} if rows_from is None else self.learner.rings
+        rows = {name: ring.since((rows_from or {}).get(name, 0)) for name, ring in rings.items()}
+        return Snapshot(self.weights, self.statistics, saved_state(self.learner.state), record, rows)

@@ -25,7 +25,8 @@ class Team(Protocol):
     def steer(self, steering: Steering) -> None:
         """The callbacks have had the reports so far, and this is what they have changed."""
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self, rows_from: dict[str, int] | None = None) -> Snapshot:
+        """`rows_from` asks for the rows of the learner's rings too, from these numbers on."""
 
     def interrupt(self) -> None:
         """Makes `advance` return soon. Safe in a signal handler."""

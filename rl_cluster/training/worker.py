@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from rl_cluster.envs.env_batch import Watch
+from rl_cluster.envs.goals import COMPUTE_REWARD
 from rl_cluster.envs.task import open_batch
 from rl_cluster.envs.twins import keep_in_pairs
 from rl_cluster.errors import NonFinite
@@ -31,6 +33,9 @@ class Worker:
         self.rng, learning_rng = plan.rng(generation, index, incarnation).spawn(2)
         self.noise: Noise | None = None
         setup = plan.setup(learning_rng)
+        # The critics of a soft actor-critic stay with its learner.
+        if setup.architecture.soft:
+            setup = replace(setup, architecture=replace(setup.architecture, critic=False))
         self.network = setup.network("cuda" if job.gpus_per_worker else "cpu")
         self.rule = job.method.worker(setup, self.network)
         watch.in_environment = True
@@ -69,6 +74,13 @@ class Worker:
     @property
     def ended(self) -> list[Episode]:
         return self.collector.episodes
+
+    @property
+    def compute_reward(self) -> Callable[..., Any] | None:
+        return self.collector.batch.envs[0].get_wrapper_attr(COMPUTE_REWARD) if self.plan.task.has_goals else None
+
+    def report(self, kind: str, message: str) -> None:
+        self._stats.incidents.append({"kind": kind, "message": message})
 
     def steps(self, count: int) -> Rollout:
         return self._act(self.collector.steps, count)

@@ -196,3 +196,14 @@ def test_memory_stays_flat_behind_a_slow_server(cluster, tmp_path):
     state = internal_api.get_state_from_address(cluster.address)
     assert internal_api.get_memory_info_reply(state).store_stats.spilled_bytes_total == 0
     assert len(list((tmp_path / "checkpoints").iterdir())) <= 4
+
+
+def test_a_killed_server_returns_with_its_replay_buffer(tmp_path):
+    with LiveRun(tmp_path, algorithm="sac", updates_per_step=0.05) as run:
+        run.until(lambda status: status.steps > 5000)
+        os.kill(run.pid(run.team.server), signal.SIGKILL)
+        assert run.step() is None
+        returned = run.team.snapshot({})
+        assert returned.record["steps"] > 1000
+        assert 0 <= returned.record["steps"] - (returned.rows["previous"].values >= 0).sum() <= 128
+        run.until_training(2)

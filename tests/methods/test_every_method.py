@@ -39,9 +39,10 @@ def score(run, **options):
     ],
 )
 def test_it_learns_on_its_defaults_and_resumes(train, algorithm, settings):
-    run = train(env=MATCH, algorithm=algorithm, stop={"steps": 3000}, **settings)
+    budgets = (700, 1000, 3000) if algorithm == "sac" else (3000, 7000, 20_000, 60_000)
+    run = train(env=MATCH, algorithm=algorithm, stop={"steps": budgets[0]}, **settings)
     first = run.summary
-    for steps in (7000, 20_000, 60_000):
+    for steps in budgets[1:]:
         rl_cluster.resume(run, progress=False, stop={"steps": steps})
         if score(run) == 4:
             break
@@ -57,12 +58,13 @@ NETWORKS = {
     "lstm": {"network": {"kind": "lstm", "lstm_size": 2}},
 }
 CAN_SHARE = ("a2c", "a3c", "ppo", "a3c-ppo", "q-learning")
-SENSELESS = {("q-learning", "mixed"), ("actor-critic", "lstm"), ("nelder-mead", "cnn")}
+SENSELESS = {("q-learning", "mixed"), ("actor-critic", "lstm"), ("nelder-mead", "cnn"), ("sac", "lstm")}
 SENSELESS |= {(name, "shared") for name in OURS if name not in CAN_SHARE}
 
 
 def small(algorithm):
-    return {"envs_per_worker": 4} | ({"rollout_steps": 6} if "rollout_steps" in CLASSES[algorithm].job_keys() else {})
+    settings = {"envs_per_worker": 4, "rollout_steps": 6, "warm_up_steps": 8}
+    return {key: value for key, value in settings.items() if key in (*CLASSES[algorithm].job_keys(), "envs_per_worker")}
 
 
 @pytest.mark.parametrize("network", NETWORKS)
@@ -132,6 +134,8 @@ def other_values(key, method):
         "target_period": [1],
         "temperature": [100],
         "log_std_learning_rate": [0.1],
+        "warm_up_steps": [100],
+        "choice_entropy": [0.999],
     }
     if key in special or choices:
         return [other for other in special.get(key, choices) if other != value]
@@ -141,6 +145,7 @@ def other_values(key, method):
 # Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
 TESTED_APART = {"pair_episodes", "correlated_noise_steps", "kl_target"}
 TESTED_APART |= {"bound_weight", "coverage_weight", "log_std_learning_rate"}
+TESTED_APART |= {"replay_bytes", "hindsight_goals", "number_entropy", "correlated_noise"}  # In test_sac.py.
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
     {"algorithm": "a3c-ppo", "workers": 0, "interleave": 4, "epochs": 2},
@@ -162,7 +167,7 @@ def test_each_setting_changes_the_training_or_is_refused(variant):
 
     accepted, unchanged = job.method.settings(), outcome()
     for key, (user, *_) in methods_by_key().items():
-        if key not in accepted:
+        if key not in accepted and (variant["algorithm"], key) != ("q-learning", "replay_bytes"):
             with pytest.raises(JobError, match=f"{key}: .*ignore"):
                 load_job(None, base | {key: CLASSES[user].model_fields[key].default})
     for key in sorted(accepted):
@@ -217,6 +222,12 @@ def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
         ({"network": {"log_std": 0}}, "samples no continuous"),
         ({"algorithm": "nelder-mead", "network": {"kind": "mlp"}}, "can search 256 weights"),
         ({"algorithm": "q-learning", "env": "Pendulum-v1"}, "needs one discrete choice"),
+        ({"algorithm": "sac", "network": {"kind": "lstm"}}, "FrameStackObservation"),
+        ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"log_std": 0}}, "from number_entropy"),
+        ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"hidden": []}}, "needs a hidden layer"),
+        ({"algorithm": "sac", "replay_bytes": 1000}, "a step takes 41 bytes here, so the buffer needs at least 4,100"),
+        ({"algorithm": "sac", "replay_bytes": 1e14}, "more than this machine can hold"),
+        ({"algorithm": "q-learning", "replay_bytes": 1e6, "target_period": 2}, "target_period"),
         ({"network": {"kind": "table"}}, "needs a Discrete observation"),
         ({"algorithm": "rllib-ppo"}, "cannot run with workers: 0"),
         ({"algorithm": "rllib-ppo", "workers": 1, "network": {"kind": "lstm"}}, "cannot run with images, an LSTM"),

@@ -1,0 +1,114 @@
+"""A replay buffer on disk: pieces that never change, which the checkpoints list and share.
+
+A save writes only the new rows. Small pieces are merged, so that a run of many days has few files.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rl_cluster.replay.ring import NewRows, Rows, joined
+from rl_cluster.runs.checkpoints import (
+    DAMAGE,
+    RECORD,
+    copy_checkpoint,
+    folder_of,
+    load_checkpoint,
+    read_arrays,
+    remove_checkpoint,
+    serials,
+    write_arrays,
+)
+
+REPLAY = "replay"  # The kind of a piece's folder, and the key of their list in a checkpoint's record.
+LARGEST_MERGE_BYTES = 16_000_000
+Piece = dict[str, Any]  # Its serial number, checksum and bytes, and where its rows end in each ring.
+
+
+def _read(run: Path, piece: Piece) -> NewRows:
+    arrays, header = read_arrays(folder_of(run, REPLAY, piece["serial"]))
+    if header["crc32"] != piece["crc32"]:
+        raise ValueError("it is not the piece that the checkpoint lists")
+    return {name: Rows(piece["ends"][name] - len(values), values) for name, values in arrays.items()}
+
+
+def _write(run: Path, rows: NewRows) -> Piece:
+    serial = max(serials(run, REPLAY), default=-1) + 1
+    checksum = write_arrays(folder_of(run, REPLAY, serial), {name: part.values for name, part in rows.items()}, {})
+    ends = {name: part.end for name, part in rows.items()}
+    return {"serial": serial, "crc32": checksum, "bytes": _bytes_of(rows), "ends": ends}
+
+
+def _bytes_of(rows: NewRows) -> int:
+    return sum(part.values.nbytes for part in rows.values())
+
+
+class ReplayFiles:
+    """The driver's copy of the learner's rings: the pieces on disk, and the rows that have come since."""
+
+    def __init__(self, run: Path, record: dict[str, Any]) -> None:
+        self._run, self._unsaved = run, list[NewRows]()
+        self._pieces: list[Piece] = list(record.get(REPLAY, []))
+        self.ends: dict[str, int] = self._pieces[-1]["ends"] if self._pieces else {}
+
+    def add(self, rows: NewRows) -> None:
+        if _bytes_of(rows):
+            self._unsaved.append(rows)
+            self.ends = {name: part.end for name, part in rows.items()}
+
+    def save(self) -> dict[str, Any]:
+        """Returns what the next checkpoint's record must hold."""
+        if self._unsaved:
+            rows = joined(self._unsaved)
+            # A step is whole only while every ring has its part.
+            pieces = [old for old in self._pieces if all(old["ends"][name] > rows[name].oldest for name in rows)]
+            with suppress(*DAMAGE):  # A resume reports a damaged piece. It need not end this run.
+                while pieces and pieces[-1]["bytes"] <= min(_bytes_of(rows), LARGEST_MERGE_BYTES / 3) * 1.5:
+                    rows = joined([_read(self._run, pieces[-1]), rows])
+                    pieces.pop()
+            self._pieces, self._unsaved = [*pieces, _write(self._run, rows)], []
+        return {REPLAY: self._pieces} if self._pieces else {}
+
+    def remove_unlisted(self) -> None:
+        if not (unlisted := set(serials(self._run, REPLAY))):
+            return
+        for serial in serials(self._run, "latest"):
+            with suppress(*DAMAGE):
+                record = json.loads((folder_of(self._run, "latest", serial) / RECORD).read_bytes())
+                unlisted -= {piece["serial"] for piece in record.get(REPLAY, [])}
+        for serial in unlisted:
+            remove_checkpoint(self._run, REPLAY, serial)
+
+    def readers(self) -> list[Callable[[], NewRows]]:
+        """For the server, which is on the driver's machine, and so need not be sent gigabytes."""
+        return [partial(_read, self._run.absolute(), piece) for piece in self._pieces]
+
+
+def intact_replay(run: Path, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The record with the longest unbroken stretch of its pieces, and a notice if that is not all of them."""
+
+    def is_intact(piece: Piece) -> bool:
+        with suppress(*DAMAGE):
+            return bool(_read(run, piece))
+        return False
+
+    def size(pieces: list[Piece]) -> int:
+        return sum(piece["bytes"] for piece in pieces)
+
+    listed = record.get(REPLAY, [])
+    kept = max((list(pieces) for intact, pieces in groupby(listed, is_intact) if intact), key=size, default=[])
+    if kept == listed:
+        return record, []
+    notice = f"part of the replay buffer is missing or damaged; going on with {size(kept) / size(listed):.0%} of it"
+    return record | {REPLAY: kept}, [notice]
+
+
+def copy_with_replay(source: Path, target: Path) -> None:
+    """Makes the latest checkpoint of one run, with its replay buffer, the latest in another."""
+    record = intact_replay(source, load_checkpoint(source).snapshot.record)[0]
+    pieces = [_write(target, _read(source, piece)) for piece in record.get(REPLAY, [])]
+    copy_checkpoint(source, target, changes={REPLAY: pieces} if REPLAY in record else {})
