@@ -58,6 +58,8 @@ def _refuse_unknown_keys(kind: type[Method], settings: dict[str, Any]) -> None:
             advice = section_of(str(key)) or suggestion(str(key), list(dict.fromkeys([*known, *others])))
             raise JobError(f"unknown key {key!r}; {advice}")
         if settings[key] is not None:
+            if reason := kind.key_of_other_variant(key):
+                raise JobError(f"{key}: {reason}")
             name = settings.get("algorithm") or Job.model_fields["algorithm"].default
             name = getattr(name, "__name__", name)
             if name == "auto":

@@ -200,7 +200,7 @@ class Trainable(tune.Trainable):
             self._finish()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """A checkpoint is a small run folder, which `load_policy` and `evaluate` can read."""
+        """A checkpoint is a run folder without metrics, which `load_policy` and `evaluate` can read."""
         if self._driver:
             self._driver.save()
         copy_with_replay(self.run_folder, Path(checkpoint_dir))

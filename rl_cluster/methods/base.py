@@ -206,7 +206,7 @@ class Method(Section):
     total_envs: ClassVar[int] = 16
     usual_rollout_steps: ClassVar[int] = 64
     has_critic: ClassVar[bool] = True
-    values_actions: ClassVar[bool] = False  # Whether its network is a soft actor-critic's.
+    soft_network: ClassVar[bool] = False  # Whether its network is a soft actor-critic's.
     uses_gradients: ClassVar[bool] = True
     external: ClassVar[bool] = False  # Whether another library acts and learns, in the place of our workers.
     job_defaults: ClassVar[dict[str, Any]] = {}
@@ -350,6 +350,11 @@ class Method(Section):
     def variant(cls, given: dict[str, Any]) -> type["Method"]:
         """The class for a job with these unchecked keys, where one of them decides what the other keys are."""
         return cls
+
+    @classmethod
+    def key_of_other_variant(cls, key: str) -> str | None:
+        """Why this class lacks a key that its other variant has."""
+        return None
 
     @classmethod
     def idle_keys(cls, given: dict[str, Any]) -> dict[str, str]:

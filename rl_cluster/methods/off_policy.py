@@ -1,13 +1,12 @@
 """What the methods that learn from a replay buffer share: their keys, their workers and the learner's bookkeeping."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field
 
-from rl_cluster.envs.observations import VECTOR
-from rl_cluster.job import Integer, Job, Positive, Steps, Width, ZeroOrMoreSteps
+from rl_cluster.job import Auto, Count, Integer, Job, Positive, Steps, Width, ZeroOrMoreSteps
 from rl_cluster.methods.base import (
     Acting,
     Context,
@@ -22,7 +21,7 @@ from rl_cluster.methods.base import (
     Workload,
 )
 from rl_cluster.networks.network import Network
-from rl_cluster.networks.normaliser import return_scale
+from rl_cluster.networks.normaliser import return_scale, reward_limit
 from rl_cluster.replay.buffer import DEMONSTRATED, ReplayBuffer, RowLayout, Transitions
 from rl_cluster.replay.hindsight import MISSES_TO_REPORT, Hindsight
 from rl_cluster.replay.trajectory import Splitter
@@ -32,13 +31,16 @@ from rl_cluster.rollout import Rollout
 # these fewest and most steps.
 BATCH_STEPS, ROLLOUT_STEPS = 32, (4, 32)
 FEWEST_ROWS = 100
+MOST_STEPS_AT_ONCE = 2048  # Gradient steps for one batch. A checkpoint or a signal waits for them all.
 
 
 class OffPolicy(Method):
     asynchronous: ClassVar = True
     total_envs: ClassVar = 8
 
+    rollout_steps: Auto | Count = "auto"
     replay_bytes: Steps = 1_000_000_000
+    replay_on_change: Literal["refuse", "keep", "drop"] = "refuse"
     updates_per_step: Annotated[Positive, Field(le=32)] = 0.5
     minibatch_size: Width = 256
     return_steps: Annotated[Integer, Field(ge=1, le=1000)] = 3
@@ -52,8 +54,6 @@ class OffPolicy(Method):
     def regime(self, workload: Workload) -> Regime:
         """Pacing keeps workers at most one batch ahead of the learner, so that `updates_per_step` always holds."""
         envs, steps = workload.envs_per_worker, self.rollout_steps
-        if steps == "episode":
-            return Regime(None, 1, paced=True)
         if steps == "auto":
             steps = int(np.clip(BATCH_STEPS // (workload.workers * envs), *ROLLOUT_STEPS))
         return Regime(steps, max(1, round(BATCH_STEPS / (envs * steps))), paced=True)
@@ -67,15 +67,23 @@ class OffPolicy(Method):
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
         layout = RowLayout(network.architecture)
         fewest = FEWEST_ROWS * layout.most_frames * layout.row_bytes
-        reason = f"replay_bytes: a step takes {layout.row_bytes:,} bytes here, so the buffer needs at least {fewest:,}"
+        reason = f"replay_bytes: it is in bytes, and the buffer needs at least {fewest:,} for this environment"
         return super().network_faults(name, network) | {reason: self.replay_bytes < fewest}
+
+    def workload_faults(self, workload: Workload) -> dict[str, Any]:
+        regime = self.regime(workload)
+        steps = workload.envs_per_worker * (regime.rollout_steps or 0) * regime.pushes_per_update
+        return {
+            f"a batch of {steps:,} steps would hold the learner for over {MOST_STEPS_AT_ONCE:,} gradient steps; lower "
+            "rollout_steps, envs_per_worker or updates_per_step": steps * self.updates_per_step > MOST_STEPS_AT_ONCE
+        }
 
     @property
     def buffer_bytes(self) -> int:
         return self.replay_bytes
 
     def live_keys(self) -> list[str]:
-        return [key for key in super().live_keys() if key != "replay_bytes"]
+        return [key for key in super().live_keys() if key not in ("replay_bytes", "replay_on_change")]
 
 
 M = TypeVar("M", bound=OffPolicy)
@@ -110,9 +118,10 @@ class TrajectoryWorker(WorkerRule[M]):
             acting.report(
                 "hindsight",
                 "goals are not relabelled: compute_reward(achieved_goal, desired_goal, {}) does not give the rewards "
-                "that step returns, as happens if it reads info, or if a wrapper changes the rewards or the goals",
+                "that step returns, or a finite one for a goal that is met exactly. That happens if it reads info, "
+                "or if a wrapper changes the rewards or the goals",
             )
-        moments = {VECTOR: hindsight.moments(rollout.moments[VECTOR])} if VECTOR in rollout.moments else {}
+        moments = hindsight.statistics(rollout.moments, copies, self.method.gamma)
         return Contribution(trajectories + copies, context.version, moments=moments)
 
 
@@ -143,9 +152,9 @@ class ReplayLearner(Learner[M]):
 
     def _minibatches(self, count: int, context: Context) -> Iterator[Transitions]:
         method, scale = self.method, return_scale(context.statistics)
-        for batch in self.buffer.batches(
-            count, method.minibatch_size, method.return_steps, method.gamma, self.setup.rng
-        ):
+        limit = 1 if method.clip_rewards is True else reward_limit(context.statistics)
+        ahead = method.return_steps, method.gamma
+        for batch in self.buffer.batches(count, method.minibatch_size, *ahead, self.setup.rng, limit):
             self.gradient_steps += 1
             yield batch._replace(returns=batch.returns / scale)
 

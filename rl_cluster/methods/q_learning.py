@@ -60,16 +60,24 @@ class QLearning(ActionValueMethod, AsynchronousGradients):
     def variant(cls, given: dict[str, Any]) -> type[Method]:
         return ReplayQLearning if cls is QLearning and given.get("replay_bytes") is not None else cls
 
+    @classmethod
+    def key_of_other_variant(cls, key: str) -> str | None:
+        return "it would be ignored without replay_bytes" if key in ReplayQLearning.job_keys() else None
+
     def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
         return QLearningWorker(self, setup, network)
 
     def faults(self, job: Job) -> dict[str, Any]:
-        reason = f"demonstrations: {job.algorithm_name} takes them only into a replay buffer; set replay_bytes=1e9"
+        reason = "demonstrations: q-learning takes them only into a replay buffer; set replay_bytes=1e9"
         return super().faults(job) | {reason: job.demonstrations}
 
 
 class ReplayQLearning(ActionValueMethod, OffPolicy):
     exploration_steps: Steps = 10_000
+
+    @classmethod
+    def key_of_other_variant(cls, key: str) -> str | None:
+        return "it would be ignored with replay_bytes" if key in QLearning.job_keys() else None
 
     def learner(self, setup: Setup, state: State) -> Learner[Any]:
         return DoubleQLearner(self, setup, state)

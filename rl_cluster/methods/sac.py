@@ -27,7 +27,7 @@ NOISE_STEPS = 64  # For which an environment's noise keeps its time scale.
 
 
 class SAC(OffPolicy):
-    values_actions: ClassVar = True
+    soft_network: ClassVar = True
 
     normalize_returns: bool = True
     clip_rewards: Auto | bool = "auto"
@@ -59,13 +59,19 @@ class SAC(OffPolicy):
         }
 
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
-        actions = network.actions
-        return super().network_faults(name, network) | {
+        actions, usual = network.actions, type(self).model_fields
+        unused = ["number_entropy"] * (not actions.numbers) + ["choice_entropy"] * (not actions.groups)
+        faults = {
+            f"{key} would be ignored: {actions.space} has no such part": getattr(self, key) != usual[key].default
+            for key in unused
+        }
+        faults |= {
             f"{name} keeps each number of an action between two bounds, which {actions.space} lacks; give the space "
             "finite bounds, or use a3c-ppo": not np.isfinite(actions.limits).all(),
             f"network: {name} needs a hidden layer, to learn how the value of a continuous action depends on the "
             "observation": actions.numbers and not network.architecture.hidden,
         }
+        return super().network_faults(name, network) | faults
 
 
 class SoftWorker(TrajectoryWorker[SAC]):
@@ -127,7 +133,7 @@ class SoftUpdate:
         self.optimizers = {name: Optimizer("adam", size).kept_in(state, name) for name, size in sizes.items()}
         self.gradient = np.zeros(network.size, np.float32)
         self._encoded_inputs = None if network.frozen()[self.parts["trunk"]].all() else slice(width)
-        self._number_inputs = slice(width, None) if self.actions.numbers else None
+        self._number_inputs = slice(width, None)
 
     def fit_critics(self, batch: Transitions) -> np.ndarray:
         """One step of the critics and their targets. Returns the encoded observations."""
@@ -177,7 +183,7 @@ class SoftUpdate:
         numbers, weights = policy.squashed(noise), output_weights(policy.choice_probabilities())
         outputs = self.critics.forward(encoded, numbers, track=True)
         is_lower = (np.vecdot(outputs, weights).argmin(0) == np.arange(2)[:, None])[..., None]
-        by_numbers = self._number_inputs and self.critics.backward(is_lower * weights, None, self._number_inputs)
+        by_numbers = self.critics.backward(is_lower * weights, None, self._number_inputs) if numbers.size else None
         advantages = (is_lower * outputs[..., 1:]).sum(0)
         gradients = policy.soft_gradients(noise, by_numbers, advantages, np.exp(self.log_temperatures))
         self.actor.backward(gradients / -len(gradients), self.gradient[self.parts["actor"]])

@@ -111,17 +111,17 @@ def design(job: Job, task: Task, source: Architecture | None = None) -> Architec
         hidden = list(network.hidden)
     elif table or (not method.uses_gradients and network.kind != "mlp"):
         hidden = []
+    elif method.soft_network:
+        hidden = [128, 128]
     elif any(leaf.size > 4096 for leaf in leaves if leaf.name in images):
         hidden = [512]
-    elif method.values_actions:
-        hidden = [128, 128]
     else:
         hidden = [64] if images or network.trunk else [64, 64]
     lstm_size = (network.lstm_size or 64) if network.kind == "lstm" else 0
     # A trunk is expensive enough to share; small dense networks learn better apart.
     shared = bool(images or lstm_size or network.trunk) if network.shared == "auto" else network.shared
     shared = shared and method.has_critic and not method.separate_critic
-    activation = source.activation if source else "relu" if images or method.values_actions else "tanh"
+    activation = source.activation if source else "relu" if images or method.soft_network else "tanh"
     normalize_critic = bool(source and source.normalize_critic)
     if network.normalize_critic != "auto":
         normalize_critic = network.normalize_critic
@@ -139,5 +139,5 @@ def design(job: Job, task: Task, source: Architecture | None = None) -> Architec
         trunk=network.trunk,
         trunk_kwargs=network.trunk_kwargs,
         normalize_critic=normalize_critic,
-        soft=method.values_actions,
+        soft=method.soft_network,
     )

@@ -119,7 +119,8 @@ class DenseTower:
         ones = np.ones(len(output_gradients), np.float32)
         views = [] if weight_gradient is None else self.shape.views(weight_gradient)
         for depth in reversed(range(len(self.layers))):
-            for matrix, bias in views[depth : depth + 1]:
+            if views:
+                matrix, bias = views[depth]
                 np.matmul(self.tracked[depth].T, output_gradients, out=matrix)
                 if bias is not None:
                     np.matmul(ones, output_gradients, out=bias)

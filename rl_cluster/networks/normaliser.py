@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from rl_cluster.envs.observations import VECTOR, Features, ObservationCodec
-from rl_cluster.maths.moments import EMPTY, RECENT, SIGHTINGS, Moments, Statistics
+from rl_cluster.maths.moments import EMPTY, RECENT, SIGHTINGS, USUAL, Moments, Statistics
 
 CLIP = 10.0
 RECENT_REWARDS = RECENT + "rewards"  # As they are learned from, which is with outliers limited.
+USUAL_REWARDS = USUAL + "rewards"  # All so far, except those that were doubted.
 REWARD_SIGHTINGS = SIGHTINGS + "rewards"  # Among the statistics only once a reward has been an outlier.
 
 
@@ -57,6 +58,12 @@ def return_scale(statistics: Statistics) -> float:
     if REWARD_SIGHTINGS in statistics:  # The returns leave out doubted rewards, which count only while recent.
         scale = max(scale, _root_mean_square(statistics[RECENT_REWARDS]))
     return scale or 1.0
+
+
+def reward_limit(statistics: Statistics) -> float:
+    """The root of the rewards' summed squares. Only a reward that the statistics leave out can be larger."""
+    known = [statistics[name] for name in (USUAL_REWARDS, RECENT_REWARDS) if name in statistics]
+    return max((moments.size**0.5 * _root_mean_square(moments) for moments in known), default=np.inf)
 
 
 def _root_mean_square(moments: Moments) -> float:

@@ -1,6 +1,7 @@
 """The replay buffer: the newest experience that fits into so many bytes, sampled as n-step transitions."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,9 +81,10 @@ class ReplayBuffer:
         rings, steps = self.rings, len(trajectory.rewards)
         last = self._open_ends.pop((trajectory.episode, trajectory.first_step), NONE)
         # The row of a worker that has been very slow may be about to go, and then the observation is stored again.
-        goes_on = last >= max(0, self._previous.end - self.capacity // (2 * self.layout.most_frames))
-        previous = self._previous.end - goes_on + np.arange(-1, steps)
-        previous[: 1 + goes_on] = [NONE, last][: 1 + goes_on]
+        goes_on = last >= max(self._previous.start, self._previous.end - self.capacity // (2 * self.layout.most_frames))
+        origin = last if goes_on else self._previous.end  # The row of the first observation.
+        first_arrival = self._previous.end if goes_on else origin + 1
+        previous = np.concatenate([[NONE, origin], first_arrival + np.arange(steps - 1)])
         columns = {name: trajectory.features[name] for name in self.layout.features} | {
             "previous": previous,
             "actions": np.concatenate([trajectory.actions[:1], trajectory.actions]),
@@ -93,22 +95,38 @@ class ReplayBuffer:
             frames = image.frames(trajectory.features[name])
             columns[name] = store_frames(rings[FRAMES + name], frames, rings[name][last] if goes_on else None)
         for name, values in columns.items():
-            rings[name].append(values[int(goes_on) :])
+            rings[name].append(values[1:] if goes_on else values)
+        if any(rings[FRAMES + name].start for name in self.layout.images):
+            self._drop_rows_without_frames()
         if not trajectory.ended:
             self._open_ends[trajectory.episode, trajectory.first_step + steps] = self._previous.end - 1
 
+    def _drop_rows_without_frames(self) -> None:
+        """A row has room for one new frame, so with more, the frames run out first. All rings then move on together."""
+        held = range(self._previous.start, self._previous.end)
+        rings = [(self.rings[name], self.rings[FRAMES + name]) for name in self.layout.images]
+        start = held[bisect_left(held, True, key=lambda row: all(of[row][-1] >= frames.start for of, frames in rings))]
+        for name in self.layout.columns.keys() - {FRAMES + name for name in self.layout.images}:
+            self.rings[name].start = start
+        for numbers, frames in rings:
+            frames.start = max(frames.start, int(numbers[start][0]))
+
     def batches(
-        self, count: int, size: int, steps: int, gamma: float, rng: np.random.Generator
+        self, count: int, size: int, steps: int, gamma: float, rng: np.random.Generator, reward_limit: float = np.inf
     ) -> Iterator[Transitions]:
         """Uniform samples. Each looks `steps` ahead, or as far as its episode goes in the buffer."""
+
+        def rewards(rows: np.ndarray) -> np.ndarray:
+            return self.rings["rewards"][rows].clip(-reward_limit, reward_limit)
+
         self._link()
         rings, arrivals = self.rings, self._draw(count * size, rng)
         origins, lasts = self._previous[arrivals], arrivals
-        returns, discounts = rings["rewards"][arrivals], np.full(len(arrivals), gamma, np.float32)
+        returns, discounts = rewards(arrivals), np.full(len(arrivals), gamma, np.float32)
         for _ in range(steps - 1):
             following = self._following[lasts % self.capacity]
             goes_on = following != NONE
-            returns += np.where(goes_on, discounts * rings["rewards"][following], 0)
+            returns += np.where(goes_on, discounts * rewards(following), 0)
             discounts[goes_on] *= gamma
             lasts = np.where(goes_on, following, lasts)
         discounts[rings["terminated"][lasts]] = 0

@@ -125,7 +125,8 @@ class _Steps:
         if [side for side in values.shape[1:] if side != 1] != [side for side in shape if side != 1]:
             raise JobError(f"each row of {name} has the shape {values.shape[1:]}, and should have {shape}")
         values = values.reshape(rows, *shape)
-        _refuse_rows(name, values, ~(np.abs(values * 1) <= np.finfo(np.float32).max), "not a finite float32")
+        if values.dtype.kind == "f":
+            _refuse_rows(name, values, ~(np.abs(values) <= np.finfo(np.float32).max), "not a finite float32")
         return values
 
     def _flags(self, name: str) -> np.ndarray:
@@ -136,16 +137,15 @@ class _Steps:
     def _leaf(self, root: str, leaf: Leaf, extra_rows: int = 0) -> np.ndarray:
         name, space = ".".join([root, *map(str, leaf.path)]), leaf.space
         values = self._field(name, leaf.shape, extra_rows)
-        if isinstance(space, spaces.Box) and leaf.space.dtype.kind == "f":
-            low, high = (
-                bound + sign * ROUNDING * np.abs(bound, dtype=float)
-                for bound, sign in ((space.low, -1), (space.high, 1))
-            )
+        if isinstance(space, spaces.Box):
+            low, high = space.low.astype(float), space.high.astype(float)
         else:
-            first, counts = (part.reshape(leaf.shape) for part in leaf.choices())
-            low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (first, first + counts - 1)
-            if values.dtype.kind == "f":
-                _refuse_rows(name, values, values != np.floor(values), f"no whole number, as {space} needs")
+            low, counts = (part.reshape(leaf.shape) for part in leaf.choices())
+            high = low + counts - 1
+        if leaf.space.dtype.kind == "f":
+            low, high = low - ROUNDING * np.abs(low), high + ROUNDING * np.abs(high)
+        elif values.dtype.kind == "f":
+            _refuse_rows(name, values, values != np.floor(values), f"no whole number, as {space} needs")
         _refuse_rows(name, values, (values < low) | (values > high), f"outside {space}")
         return values
 

@@ -7,8 +7,10 @@ import numpy as np
 
 from rl_cluster.envs.goals import ACHIEVED, DESIRED
 from rl_cluster.envs.observations import VECTOR, ObservationCodec
-from rl_cluster.maths.moments import Moments
-from rl_cluster.replay.trajectory import Trajectory
+from rl_cluster.maths.moments import Moments, Statistics
+from rl_cluster.networks.normaliser import USUAL_REWARDS
+from rl_cluster.replay.trajectory import Trajectory, discounted_returns
+from rl_cluster.rollout import check_return
 
 LONGEST_STEPS = 1000  # A longer episode is relabelled in parts.
 # An episode is relabelled only if `compute_reward` gives this share of its own rewards. A goal that moves on, or
@@ -25,8 +27,17 @@ class Hindsight:
         self._ends_at_goal = False  # Whether an episode has been seen to terminate on reaching its goal.
         self.misses = 0
 
-    def moments(self, seen: Moments) -> Moments:
-        """With goals that were achieved among the desired ones, which a fixed goal's scale would clip otherwise."""
+    def statistics(self, seen: Statistics, copies: list[Trajectory], gamma: float) -> Statistics:
+        """Those of a rollout's statistics that must count the copies too, since they scale and limit them."""
+        statistics = {VECTOR: self._with_achieved_goals(seen[VECTOR])} if VECTOR in seen else {}
+        if copies:
+            rewards = np.concatenate([copy.rewards for copy in copies])
+            samples = {USUAL_REWARDS: rewards, "returns": discounted_returns(copies, gamma)}
+            statistics |= {name: seen[name].merged(Moments.of(samples[name])) for name in samples.keys() & seen.keys()}
+        return statistics
+
+    def _with_achieved_goals(self, seen: Moments) -> Moments:
+        """Among the desired ones, where the scale of a goal that never changes would clip them."""
         if not seen.size or self._desired.stop > len(seen.mean):
             return seen
         mean, variance = seen.mean.copy(), seen.variance.copy()
@@ -40,28 +51,30 @@ class Hindsight:
             self._unfinished[trajectory.episode] = parts
             return []
         episode = Trajectory.joined(parts)
-        vector, steps = episode.features[VECTOR], len(episode.rewards) - episode.terminated
-        if steps < 1 or not self._agrees(episode, steps):  # What a termination led to is not kept.
+        if (steps := len(episode.rewards) - episode.terminated) < 1:  # What a termination led to is not kept.
             return []
+        try:
+            stretches = self._stretches(episode, steps, goals * steps) if self._agrees(episode, steps) else []
+        except Exception:  # Most likely it reads the step's `info`, which holds for the real goal only.
+            stretches = []
+        self.misses = 0 if stretches else self.misses + 1
+        return stretches
+
+    def _agrees(self, episode: Trajectory, steps: int) -> bool:
+        vector = episode.features[VECTOR]
+        computed = self._rewards(vector[1 : steps + 1, self._achieved], vector[:steps, self._desired])
+        return bool(np.isclose(computed, episode.rewards[:steps], 1e-3, 1e-5).mean() >= LEAST_AGREEMENT)
+
+    def _stretches(self, episode: Trajectory, steps: int, wanted: int) -> list[Trajectory]:
         if episode.terminated:
-            goal = vector[-1:, self._desired]
+            goal = episode.features[VECTOR][-1:, self._desired]
             self._ends_at_goal |= bool(np.isclose(self._rewards(goal, goal)[0], episode.rewards[-1]))
-        stretches, wanted = [], goals * steps
+        stretches = []
         while wanted > 0:
             first, last = sorted(self._rng.integers(steps, size=2).tolist())
             stretches.append(self._aimed(episode, first, last))
             wanted -= len(stretches[-1].rewards)
         return stretches
-
-    def _agrees(self, episode: Trajectory, steps: int) -> bool:
-        vector = episode.features[VECTOR]
-        try:
-            computed = self._rewards(vector[1 : steps + 1, self._achieved], vector[:steps, self._desired])
-        except (LookupError, NotImplementedError):  # It reads the step's `info`, which holds for the real goal only.
-            computed = np.full(steps, np.nan)
-        agrees = np.isclose(computed, episode.rewards[:steps], 1e-3, 1e-5).mean() >= LEAST_AGREEMENT
-        self.misses = 0 if agrees else self.misses + 1
-        return bool(agrees)
 
     def _aimed(self, episode: Trajectory, first: int, last: int) -> Trajectory:
         achieved = episode.features[VECTOR][first + 1 : last + 2, self._achieved]
@@ -77,4 +90,6 @@ class Hindsight:
     def _rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """One call for each step, since not every `compute_reward` takes a batch."""
         pairs = (goals.reshape(-1, *self._leaf.shape).astype(self._leaf.space.dtype) for goals in (achieved, desired))
-        return np.array([self._compute_reward(*pair, {}) for pair in zip(*pairs, strict=True)], float).ravel()
+        rewards = np.array([self._compute_reward(*pair, {}) for pair in zip(*pairs, strict=True)], float).ravel()
+        check_return(np.abs(rewards).sum())  # Copies meet their goals exactly, which real steps may never do.
+        return rewards

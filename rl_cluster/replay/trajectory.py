@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_cluster.envs.observations import Features
+from rl_cluster.maths.returns import lambda_returns
 from rl_cluster.rollout import Rollout
 
 
@@ -28,6 +29,15 @@ class Trajectory(NamedTuple):
         }
         actions, rewards = (np.concatenate([getattr(part, name) for part in parts]) for name in ("actions", "rewards"))
         return last._replace(features=features, actions=actions, rewards=rewards, first_step=first.first_step)
+
+
+def discounted_returns(trajectories: list[Trajectory], gamma: float, rest: float = 0) -> np.ndarray:
+    """For each step. `rest` is what the future is worth after a trajectory that has not terminated."""
+    rewards = np.concatenate([each.rewards for each in trajectories])
+    terminated, cut = np.zeros((2, len(rewards)), bool)
+    ends = np.cumsum([len(each.rewards) for each in trajectories]) - 1
+    terminated[ends], cut[ends] = [each.terminated for each in trajectories], True
+    return lambda_returns(rewards, np.full(len(rewards), rest), terminated, cut, gamma, 1.0)
 
 
 class Splitter:

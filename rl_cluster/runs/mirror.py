@@ -25,6 +25,7 @@ from rl_cluster.runs.store import TIMEOUT_SECONDS, Entry, Stored, StoreTimeout
 MIRROR_SECONDS = 5
 # After a signal: the timeout of each call, and the time allowed for the whole last copy.
 STOPPING_TIMEOUT_SECONDS, LAST_COPY_SECONDS = 3.0, 10.0
+REPLAY_FIRST_BYTES = 32_000_000
 FOLDER_BITS = {None: 0o777, "group": 0o770, "owner": 0o700}
 Stat = tuple[int, int, int]  # When a file changed, its size and its mode.
 
@@ -176,12 +177,17 @@ class Mirror:
 
         # What a resume needs goes first, in case this copy is cut short.
         send_together([JOB] if JOB in local else [])
-        for saved in sorted(saved for saved in checkpoints if saved.kind == REPLAY):
-            send_together(checkpoints[saved])
+        # A checkpoint should not arrive before its replay, unless that is so much that it might not arrive at all.
+        pieces = [files for saved, files in sorted(checkpoints.items()) if saved.kind == REPLAY]
+        if sum(local[file][1] for files in pieces for file in files if file not in listed) <= REPLAY_FIRST_BYTES:
+            while pieces:
+                send_together(pieces.pop(0))
         newest = [saved for kind in ("latest", "best", "contender") for saved in _newest(local, kind).values()]
         arrived = {(saved.run, saved.kind) for saved in newest if send_together(checkpoints[saved])}
         for file in (file for file in local if file != JOB and not checkpoint_of(file)):
             send_together([file])
+        for files in pieces:
+            send_together(files)
         for saved in sorted(checkpoints.keys() - newest, reverse=True):
             if saved.kind != REPLAY:
                 send_together(checkpoints[saved])

@@ -17,11 +17,10 @@ from rl_cluster.maths.moments import without
 from rl_cluster.methods.table import is_users_own, method_class
 from rl_cluster.networks.architecture import Architecture, design
 from rl_cluster.networks.network import Network
-from rl_cluster.replay.buffer import DEMONSTRATED
 from rl_cluster.runs.callbacks import found_callbacks
 from rl_cluster.runs.checkpoints import Checkpoint, has_checkpoint, load_checkpoint
 from rl_cluster.runs.choosing import as_chosen_before, settled, with_step_cost
-from rl_cluster.runs.replay_files import REPLAY, intact_replay
+from rl_cluster.runs.replay_files import resumed_replay
 from rl_cluster.runs.run_folder import JOB
 from rl_cluster.runs.saved_policy import with_trunk
 from rl_cluster.training.messages import Snapshot, Steering
@@ -116,7 +115,7 @@ def _check_machine(job: Job) -> None:
     if job.method.buffer_bytes and job.method.buffer_bytes > (room := int(BUFFER_SHARE * usable_memory())):
         raise JobError(
             f"replay_bytes: {job.method.buffer_bytes:,} is more than this machine can hold beside the run; "
-            f"set it to {room:.1e} or less".replace("e+", "e")
+            f"set it to {room // 10**6}e6 or less"
         )
     if job.gpus_per_worker and not job.workers:
         from rl_cluster.networks.torch_tower import require_cuda
@@ -126,6 +125,12 @@ def _check_machine(job: Job) -> None:
 
 def _check_same_network(stored: Architecture, plan: Plan) -> None:
     stored.check_fits(plan.task)
+    if stored.soft != plan.architecture.soft:
+        raise JobError(
+            "init_from: that run is of sac, whose network suits no other method; set algorithm=sac"
+            if stored.soft
+            else "init_from: sac has a network of its own kind, and can start only from another run of sac"
+        )
     theirs, ours = stored.to_json(), plan.architecture.to_json()
     for key in theirs.keys() - {"observation_space", "trunk"}:
         if not _same(theirs[key], ours[key]):
@@ -148,6 +153,8 @@ def stored_job(path: Path, overrides: dict[str, Any], trains: bool = True) -> Jo
     refuse_lost_objects({"algorithm": settings.get("algorithm")})
     kind = method_class(anchored(settings, Path()))
     _refuse_changes(stored, words, kind.permanent_keys)
+    if not is_users_own(stored) and method_class(stored) is not kind:
+        raise JobError("these keys would change the method of a run that has begun; train a new one, with init_from")
     # Stored keys that the overrides leave without effect are not the user's fault.
     idle = [*kind.idle_keys({key: item for key, item in settings.items() if item is not None})]
     idle += ["interleave"] * (settings.get("workers") != 0)
@@ -245,6 +252,9 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     if plan.architecture.shared and job.method.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")
     refuse(job.method.workload_faults(plan.workload))
+    if job.method.buffer_bytes:  # Its size may have changed.
+        with working_in(job.workdir):
+            refuse(job.method.network_faults(job.algorithm_name, Network(plan.architecture, job.workdir)))
     notices = [f"{problem}; going on from {checkpoint.path.name}" for problem in checkpoint.skipped]
     after = plain(job)
     before = read_settings(path / JOB) if (path / JOB).is_file() else after
@@ -263,16 +273,15 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     }
     steering.stopped &= given is None
     snapshot = dataclasses.replace(snapshot, record=snapshot.record | {"steering": dataclasses.asdict(steering)})
-    if not changed and changed_keys.isdisjoint(ENVIRONMENT_KEYS):
-        record, losses = intact_replay(path, snapshot.record)
-        return Prepared(plan, dataclasses.replace(snapshot, record=record), notices + losses)
+    env_has_changed = bool(changed or changed_keys.intersection(ENVIRONMENT_KEYS))
+    snapshot, of_replay = resumed_replay(path, snapshot, dict(job.method).get("replay_on_change"), env_has_changed)
+    notices += of_replay
+    if not env_has_changed:
+        return Prepared(plan, snapshot, notices)
     notices += [f"{name} has another value than before" for name in changed]
     notices.append(
         "the environment has changed, so the recent scores start afresh, and the best policy is scored again"
     )
-    if snapshot.record.pop(REPLAY, None):
-        notices.append("the replay buffer starts afresh too, as its steps came from the earlier environment")
-        snapshot.rule.pop(DEMONSTRATED, None)
     return Prepared(plan, _without_scores(snapshot), notices)
 
 

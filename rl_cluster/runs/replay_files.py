@@ -3,6 +3,7 @@
 A save writes only the new rows. Small pieces are merged, so that a run of many days has few files.
 """
 
+import dataclasses
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from rl_cluster.errors import JobError
+from rl_cluster.replay.buffer import DEMONSTRATED
 from rl_cluster.replay.ring import NewRows, Rows, joined
 from rl_cluster.runs.checkpoints import (
     DAMAGE,
@@ -23,6 +26,7 @@ from rl_cluster.runs.checkpoints import (
     serials,
     write_arrays,
 )
+from rl_cluster.training.messages import Snapshot
 
 REPLAY = "replay"  # The kind of a piece's folder, and the key of their list in a checkpoint's record.
 LARGEST_MERGE_BYTES = 16_000_000
@@ -64,8 +68,7 @@ class ReplayFiles:
         """Returns what the next checkpoint's record must hold."""
         if self._unsaved:
             rows = joined(self._unsaved)
-            # A step is whole only while every ring has its part.
-            pieces = [old for old in self._pieces if all(old["ends"][name] > rows[name].oldest for name in rows)]
+            pieces = [old for old in self._pieces if any(end > rows[name].oldest for name, end in old["ends"].items())]
             with suppress(*DAMAGE):  # A resume reports a damaged piece. It need not end this run.
                 while pieces and pieces[-1]["bytes"] <= min(_bytes_of(rows), LARGEST_MERGE_BYTES / 3) * 1.5:
                     rows = joined([_read(self._run, pieces[-1]), rows])
@@ -74,7 +77,7 @@ class ReplayFiles:
         return {REPLAY: self._pieces} if self._pieces else {}
 
     def remove_unlisted(self) -> None:
-        if not (unlisted := set(serials(self._run, REPLAY))):
+        if not (unlisted := set(serials(self._run, REPLAY)) - {piece["serial"] for piece in self._pieces}):
             return
         for serial in serials(self._run, "latest"):
             with suppress(*DAMAGE):
@@ -88,7 +91,7 @@ class ReplayFiles:
         return [partial(_read, self._run.absolute(), piece) for piece in self._pieces]
 
 
-def intact_replay(run: Path, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _intact(run: Path, record: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The record with the longest unbroken stretch of its pieces, and a notice if that is not all of them."""
 
     def is_intact(piece: Piece) -> bool:
@@ -107,8 +110,28 @@ def intact_replay(run: Path, record: dict[str, Any]) -> tuple[dict[str, Any], li
     return record | {REPLAY: kept}, [notice]
 
 
+def resumed_replay(
+    run: Path, snapshot: Snapshot, on_change: str | None, env_has_changed: bool
+) -> tuple[Snapshot, list[str]]:
+    """The snapshot with the pieces that the resume goes on with, and what to tell the user of that."""
+    if not snapshot.record.get(REPLAY):
+        return snapshot, []
+    if env_has_changed and on_change == "refuse":
+        raise JobError(
+            "this resume changes the environment, and the replay buffer holds steps of the earlier one. Set "
+            "replay_on_change=keep if they still show how it behaves and pays, or replay_on_change=drop to delete them"
+        )
+    if env_has_changed and on_change == "drop":
+        record, notices = snapshot.record | {REPLAY: list[Piece]()}, ["the replay buffer starts afresh"]
+    else:
+        record, notices = _intact(run, snapshot.record)
+    # Without any piece, rows are numbered from 0 again, and the first are no longer demonstrations.
+    rule = {name: array for name, array in snapshot.rule.items() if record[REPLAY] or name != DEMONSTRATED}
+    return dataclasses.replace(snapshot, record=record, rule=rule), notices
+
+
 def copy_with_replay(source: Path, target: Path) -> None:
     """Makes the latest checkpoint of one run, with its replay buffer, the latest in another."""
-    record = intact_replay(source, load_checkpoint(source).snapshot.record)[0]
+    record = _intact(source, load_checkpoint(source).snapshot.record)[0]
     pieces = [_write(target, _read(source, piece)) for piece in record.get(REPLAY, [])]
     copy_checkpoint(source, target, changes={REPLAY: pieces} if REPLAY in record else {})

@@ -28,7 +28,8 @@ def defaults_of(settings: Settings, table: Settings) -> Settings:
     """From a table of defaults, those of the method that `settings` name."""
     name = str(settings.get("algorithm") or table["algorithm"])
     methods = table["methods"]
-    own = methods.get(f"{name} with {settings.get('baseline')}") or methods.get(name) or table["job"]
+    variant = "replay" if settings.get("replay_bytes") else settings.get("baseline")
+    own = methods.get(f"{name} with {variant}") or methods.get(name) or table["job"]
     return own | {"algorithm": table["algorithm"]}
 
 
@@ -39,8 +40,8 @@ def _todays_table() -> Settings:
     common = {key: value for key, value in bare.settings().items() if key not in left_out}
     steps = common["stop"].pop("steps")
 
-    def method(name: str, baseline: str | None = None) -> Settings:
-        kind = method_class({"algorithm": name, "baseline": baseline})
+    def method(name: str, **variant: Any) -> Settings:
+        kind = method_class({"algorithm": name} | variant)
         return common | kind.job_defaults | {key: kind.model_fields[key].default for key in kind.job_keys()}
 
     table = {
@@ -49,7 +50,9 @@ def _todays_table() -> Settings:
         "tune": TUNE_DEFAULTS,
         "job": common,
     }
-    methods = {name: method(name) for name in METHODS} | {"reinforce with critic": method("reinforce", "critic")}
+    methods = {name: method(name) for name in METHODS}
+    methods["reinforce with critic"] = method("reinforce", baseline="critic")
+    methods["q-learning with replay"] = method("q-learning", replay_bytes=1)
     return json.loads(json.dumps(table | {"methods": methods}))  # So that it equals a table read from sweep.json.
 
 

@@ -18,7 +18,7 @@ from rl_cluster.maths.outliers import (
     surely_within,
     trimmed_moments,
 )
-from rl_cluster.networks.normaliser import CLIP, RECENT_REWARDS, REWARD_SIGHTINGS
+from rl_cluster.networks.normaliser import CLIP, RECENT_REWARDS, REWARD_SIGHTINGS, USUAL_REWARDS
 from rl_cluster.training.messages import WorkerStats
 
 # The network sees no more than `CLIP` deviations, so it loses little while a rare value is doubted.
@@ -49,9 +49,9 @@ class Screen:
     def rewards(self, rewards: np.ndarray, real: np.ndarray, own: Moments) -> np.ndarray:
         """Shrinks the rewards in place, as far as outliers need it. Returns them as they were, with 0 if doubted."""
         usual, recent, ordinary = own, own, rewards
-        if not self._surely_ordinary("rewards", own, USUAL + "rewards", REWARDS):
+        if not self._surely_ordinary("rewards", own, USUAL_REWARDS, REWARDS):
             samples, earlier = rewards[real], self.known.get(REWARD_SIGHTINGS, EMPTY)
-            fence, doubted = self._find_outliers("rewards", samples, self.known.get(USUAL + "rewards"), REWARDS)
+            fence, doubted = self._find_outliers("rewards", samples, self.known.get(USUAL_REWARDS), REWARDS)
             # If only a rare prize were scaled down, the policy could converge on small rewards and never see another.
             # A penalty needs no such care, as a policy that risks it goes on meeting it.
             all_alike = high_ones_on_course(earlier, REWARDS)
@@ -63,7 +63,7 @@ class Screen:
                 # An outlier is scaled down less each time it recurs. A common factor keeps two prizes in order.
                 samples[doubted | all_alike] *= min(1, fence.limit * (1 + count_of(earlier)) / largest)
                 rewards[real], recent = samples, Moments.of(samples)
-        self.add({USUAL + "rewards": usual, RECENT_REWARDS: recent})
+        self.add({USUAL_REWARDS: usual, RECENT_REWARDS: recent})
         return ordinary
 
     def observations(self, features: Features, real: np.ndarray, cut_features: Features | None = None) -> None:

@@ -117,7 +117,8 @@ class Worker:
         if self.plan.clips_rewards:
             np.clip(rewards, -1, 1, out=rewards)
         else:
-            rewards = screen.rewards(rewards, real, moments["rewards"])
+            # A buffer would keep a passing limit for good, so it gets the true rewards, and limits them as it samples.
+            rewards = screen.rewards(rewards.copy() if method.buffer_bytes else rewards, real, moments["rewards"])
         if method.normalize_returns:
             moments["returns"] = Moments.of(self._returns_so_far(rollout, rewards)[real])
         self._stats.steps += int(real.sum())

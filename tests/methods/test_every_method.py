@@ -116,7 +116,7 @@ def other_values(key, method):
     kind, value = type(method).model_fields[key].annotation, getattr(method, key)
     choices = get_args(kind) if get_origin(kind) is Literal else ()
     special = {
-        "rollout_steps": ["episode", 3],
+        "rollout_steps": [3] if method.buffer_bytes else ["episode", 3],
         "clip_rewards": [True],
         "critic_learning_rate": [0.02],
         "pushes_per_update": [3],
@@ -142,10 +142,10 @@ def other_values(key, method):
     return [not value] if isinstance(value, bool) else [value // 2 if isinstance(value, int) else value / 2 or 0.1]
 
 
-# Each needs a task or a length of its own, which test_asynchronous_ppo.py gives it.
+# Each needs a task or a length of its own, which the tests of its method give it.
 TESTED_APART = {"pair_episodes", "correlated_noise_steps", "kl_target"}
 TESTED_APART |= {"bound_weight", "coverage_weight", "log_std_learning_rate"}
-TESTED_APART |= {"replay_bytes", "hindsight_goals", "number_entropy", "correlated_noise"}  # In test_sac.py.
+TESTED_APART |= {"replay_bytes", "replay_on_change", "hindsight_goals", "number_entropy", "correlated_noise"}
 VARIANTS = [{"algorithm": name} for name in OURS] + [
     {"algorithm": "reinforce", "baseline": "critic"},
     {"algorithm": "a3c-ppo", "workers": 0, "interleave": 4, "epochs": 2},
@@ -225,9 +225,15 @@ def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
         ({"algorithm": "sac", "network": {"kind": "lstm"}}, "FrameStackObservation"),
         ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"log_std": 0}}, "from number_entropy"),
         ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"hidden": []}}, "needs a hidden layer"),
-        ({"algorithm": "sac", "replay_bytes": 1000}, "a step takes 41 bytes here, so the buffer needs at least 4,100"),
+        (
+            {"algorithm": "sac", "replay_bytes": 1000},
+            "the buffer needs at least 4,100",
+        ),
         ({"algorithm": "sac", "replay_bytes": 1e14}, "more than this machine can hold"),
-        ({"algorithm": "q-learning", "replay_bytes": 1e6, "target_period": 2}, "target_period"),
+        ({"algorithm": "q-learning", "replay_bytes": 1e6, "target_period": 2}, "ignored with replay_bytes"),
+        ({"algorithm": "q-learning", "updates_per_step": 1}, "ignored without replay_bytes"),
+        ({"algorithm": "sac", "number_entropy": 0}, "number_entropy would be ignored"),
+        ({"algorithm": "sac", "rollout_steps": 1000}, "would hold the learner"),
         ({"network": {"kind": "table"}}, "needs a Discrete observation"),
         ({"algorithm": "rllib-ppo"}, "cannot run with workers: 0"),
         ({"algorithm": "rllib-ppo", "workers": 1, "network": {"kind": "lstm"}}, "cannot run with images, an LSTM"),

@@ -13,6 +13,7 @@ from rl_cluster.envs.observations import MASK
 from rl_cluster.errors import JobError
 from rl_cluster.methods.sac import SoftUpdate
 from rl_cluster.networks.dense import normalised_relu, run_dense
+from rl_cluster.networks.normaliser import return_scale
 from rl_cluster.networks.squashed import bounded_log_std
 from rl_cluster.policy.policy import Policy
 from tests.methods.probes import Match, Steady, prepared, server_after
@@ -125,6 +126,25 @@ def test_the_keys_for_continuous_actions_change_the_training(key):
     assert (usual != other).any()
 
 
+class Jackpots(Steady):
+    def __init__(self, every):
+        super().__init__()
+        self.every, self.time = every, 0
+
+    def step(self, action):
+        self.time += 1
+        return 0, 1e4 if self.time % self.every == 0 else -0.01, *super().step(action)[2:]
+
+
+@pytest.mark.parametrize(("every", "is_believed"), [(100, True), (2000, False)])
+def test_an_outlier_is_limited_only_while_it_is_doubted_and_leaves_other_rewards_alone(every, is_believed):
+    settings = {"env_kwargs": {"every": every}, "warm_up_steps": 10**6, "envs_per_worker": 1, "return_steps": 1}
+    server = server_after(90, env=Jackpots, **SAC | settings | {"minibatch_size": 16_000})
+    rewards = next(server.learner._minibatches(1, server._context())).returns * return_scale(server.statistics)
+    np.testing.assert_allclose(rewards[rewards < 0], -0.01, rtol=1e-5)
+    assert rewards.max() == pytest.approx(1e4) if is_believed else 0 < rewards.max() < 100
+
+
 def test_an_action_without_bounds_is_refused():
     def unbounded():
         return gymnasium.wrappers.TransformAction(Match(does="box"), abs, spaces.Box(0, np.inf, (1,)))
@@ -140,6 +160,8 @@ def test_init_from_brings_the_critics(train):
         for run in (source, train(env=Match, init_from=source.path, stop={"steps": 1}, **SAC))
     ]
     np.testing.assert_array_equal(*(policy.network.weights for policy in policies))
+    with pytest.raises(JobError, match="set algorithm=sac"):
+        train(env=Match, init_from=source.path)
 
 
 @pytest.mark.slow

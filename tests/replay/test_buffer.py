@@ -35,9 +35,7 @@ def test_a_ring_restored_from_its_new_rows_holds_the_same(capacity, additions):
         assert restored.since(0).values.tolist() == list(range(count))[-capacity:]
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"interleave": 5}, {"rollout_steps": "episode"}, {"replay_bytes": 5000}], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, {"interleave": 5}, {"rollout_steps": 1}, {"replay_bytes": 5000}], ids=str)
 @pytest.mark.parametrize("steps", [1, 3])
 def test_a_transition_stays_within_its_episode_and_ends_as_that_did(settings, steps):
     batch = sample(server_after(20, env=Numbered, **FILLING | settings).learner.buffer, steps, 0.5)
@@ -107,3 +105,4 @@ def test_each_frame_is_stored_once_and_comes_back_in_its_place(stacking, most_by
         )
     else:
         assert times.min() > 0 and times.max() == 299
+        assert len(buffer) == pytest.approx(len(set(zip(episodes, times, strict=True))), abs=12)

@@ -4,6 +4,7 @@ import pytest
 
 import rl_cluster
 from rl_cluster.envs.observations import VECTOR
+from rl_cluster.networks.normaliser import return_scale, reward_limit
 from rl_cluster.replay.hindsight import Hindsight
 from rl_cluster.replay.trajectory import Trajectory
 from tests.methods.probes import server_after, worker_and_rollout
@@ -42,9 +43,25 @@ def test_copies_terminate_at_their_goals_once_an_episode_has_done_so():
     )
 
 
+def test_rewards_that_only_copies_have_met_set_the_scale_and_are_not_limited():
+    class Prize(Reach):
+        def compute_reward(self, *goals_and_info):
+            return 50 * (1 + super().compute_reward(*goals_and_info))
+
+    server = server_after(20, env=Prize, **FILLING)
+    assert server.progress.reward_per_step == 0
+    assert return_scale(server.statistics) > 20 and reward_limit(server.statistics) >= 50
+
+
+class InfiniteAtTheGoal(Reach):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        distance = np.linalg.norm(achieved_goal - desired_goal)
+        return 1 / distance if distance else np.inf
+
+
 class ReadsInfo(Reach):
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return info["cost"]
+        return -info.get("cost")
 
     def step(self, action):
         self.time += 1
@@ -52,7 +69,8 @@ class ReadsInfo(Reach):
 
 
 @pytest.mark.parametrize(
-    "env", [ReadsInfo, lambda: gymnasium.wrappers.TransformReward(Reach(), lambda reward: 10 * reward)]
+    "env",
+    [ReadsInfo, InfiniteAtTheGoal, lambda: gymnasium.wrappers.TransformReward(Reach(), lambda reward: 10 * reward)],
 )
 def test_rewards_that_compute_reward_cannot_give_are_not_relabelled_and_the_user_is_told(train, env):
     run = train(env=env, stop={"steps": 640}, **FILLING)

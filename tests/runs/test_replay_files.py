@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rl_cluster
+from rl_cluster.errors import JobError
 from rl_cluster.replay.ring import Ring, joined
 from rl_cluster.runs.checkpoints import ARRAYS, folder_of, load_checkpoint, serials
 from rl_cluster.runs.preparation import prepare_resume, stored_job
@@ -33,6 +34,13 @@ def test_a_resume_has_every_earlier_step_and_leaves_their_file_alone(train):
     assert (before["previous"] >= 0).sum() == 3200 and (after["previous"] >= 0).sum() == 3520
     np.testing.assert_equal({name: rows[: len(before[name])] for name, rows in after.items()}, before)
     assert run.metrics[-1]["replay_steps"] == len(after["previous"]) and file.stat().st_mtime_ns == written
+
+
+def test_a_resume_has_the_frames_of_images_too(train):
+    job = {"env": "tests.methods.probes:Match", "env_kwargs": {"sees": "image"}, "minibatch_size": 4}
+    run = resumed(train(**FILLING | job, stop={"steps": 64}), 128, warm_up_steps=0)
+    frames = stored_rows(run.path)["frames of observation"]
+    assert frames.dtype == np.uint8 and len(frames) == 128 + 128 // 4 and set(frames.ravel()) == {0, 200}
 
 
 def test_many_saves_leave_few_files_and_write_each_row_a_few_times(tmp_path):
@@ -64,9 +72,32 @@ def test_a_damaged_piece_is_reported_and_the_rest_goes_on(train, damage, piece, 
     assert (stored_rows(run.path)["previous"] >= 0).sum() == left + 64 and run.metrics[-1]["gradient_steps"] == 32
 
 
-def test_steps_of_another_environment_are_not_learned_from(train):
-    run = resumed(train(**FILLING, stop={"steps": 640}), 704, env_kwargs={"g": 2.0})
-    assert (stored_rows(run.path)["previous"] >= 0).sum() == 64
+@pytest.mark.parametrize(("answer", "steps"), [("keep", 704), ("drop", 64)])
+def test_the_user_decides_whether_steps_of_another_environment_count(train, answer, steps):
+    run = train(**FILLING, stop={"steps": 640})
+    with pytest.raises(JobError, match="replay_on_change=keep"):
+        resumed(run, 704, env_kwargs={"g": 2.0})
+    resumed(run, 704, env_kwargs={"g": 2.0}, replay_on_change=answer)
+    assert (stored_rows(run.path)["previous"] >= 0).sum() == steps
+
+
+def test_a_resume_cannot_shrink_the_buffer_to_nothing_or_take_it_away(train):
+    run = train(
+        env="CartPole-v1", algorithm="q-learning", replay_bytes=1e6, stop={"steps": 64}, evaluation={"seconds": 0}
+    )
+    for size, reason in [(50, "the buffer needs at least"), (None, "would change the method")]:
+        with pytest.raises(JobError, match=reason):
+            resumed(run, 128, replay_bytes=size)
+
+
+def test_a_ring_keeps_its_files_while_a_smaller_one_moves_on(tmp_path):
+    files, rings = ReplayFiles(tmp_path, {}), {"large": Ring(1000, (), int), "small": Ring(5, (), int)}
+    for first in range(0, 500, 100):
+        for ring in rings.values():
+            ring.append(np.arange(first, first + 100))
+        files.add({name: ring.since(files.ends.get(name, 0)) for name, ring in rings.items()})
+        files.save()
+    assert joined([read() for read in files.readers()])["large"].values.tolist() == list(range(500))
 
 
 def test_a_copy_of_a_checkpoint_and_a_stored_run_have_the_buffer(train, tmp_path):
