@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-slow test-hosts lint bench bench-defaults bench-handover
+.PHONY: train test test-slow test-hosts lint bench bench-defaults bench-handover bench-sac
 
 train: .venv
 	$(BIN)/rl-cluster train jobs/cartpole.yaml
@@ -27,6 +27,9 @@ bench: .venv/.bench
 
 bench-defaults: .venv/.test
 	$(BIN)/python -m benchmarks.defaults
+
+bench-sac: .venv/.test
+	$(BIN)/python -m benchmarks.sac
 
 bench-handover: .venv/.test
 	$(BIN)/python -m benchmarks.handover
