@@ -47,8 +47,10 @@ class ImageEncoder(nn.Module):
         self.layouts = {name: layout for name, (_, layout) in codec.images.items()}
         shapes = [channels_first(torch.zeros(1, *leaf.shape), layout).shape for leaf, layout in codec.images.values()]
         self.stacks = nn.ModuleList(convolutions(shape[1], min(shape[2:])) for shape in shapes)
-        sizes = [stack(torch.zeros(shape)).numel() for stack, shape in zip(self.stacks, shapes, strict=True)]
-        self.bottlenecks = nn.ModuleList(bottleneck(size) if narrow else nn.Identity() for size in sizes)
+        self.bottlenecks = nn.ModuleList(
+            bottleneck(stack(torch.zeros(shape)).numel()) if narrow else nn.Identity()
+            for stack, shape in zip(self.stacks, shapes, strict=True)
+        )
         self.has_vector = codec.width > 0
 
     def forward(self, features: dict[str, Tensor]) -> Tensor:

@@ -115,12 +115,9 @@ def load_checkpoint(run: Path, kind: str = "latest", serial: int | None = None) 
     raise JobError(f"{run} is not a run folder: it has no checkpoint")
 
 
-def copy_checkpoint(
-    source: Path, target: Path, kind: str = "latest", new_kind: str | None = None, changes: dict[str, Any] | None = None
-) -> None:
-    """Makes the newest checkpoint of that kind in one run the newest in another, with these changes to its record."""
+def copy_checkpoint(source: Path, target: Path, kind: str = "latest", new_kind: str | None = None) -> None:
+    """Makes the newest checkpoint of that kind in one run the newest in another."""
     checkpoint = load_checkpoint(source, kind)
-    checkpoint.snapshot.record |= changes or {}
     save_checkpoint(target, new_kind or kind, checkpoint.architecture, checkpoint.snapshot)
 
 

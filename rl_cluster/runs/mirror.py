@@ -178,19 +178,17 @@ class Mirror:
         # What a resume needs goes first, in case this copy is cut short.
         send_together([JOB] if JOB in local else [])
         # A checkpoint should not arrive before its replay, unless that is so much that it might not arrive at all.
-        pieces = [files for saved, files in sorted(checkpoints.items()) if saved.kind == REPLAY]
-        if sum(local[file][1] for files in pieces for file in files if file not in listed) <= REPLAY_FIRST_BYTES:
-            while pieces:
-                send_together(pieces.pop(0))
+        pieces = sorted(saved for saved in checkpoints if saved.kind == REPLAY)
+        backlog = sum(local[file][1] for saved in pieces for file in checkpoints[saved] if file not in listed)
+        early = pieces if backlog <= REPLAY_FIRST_BYTES else []
+        for saved in early:
+            send_together(checkpoints[saved])
         newest = [saved for kind in ("latest", "best", "contender") for saved in _newest(local, kind).values()]
         arrived = {(saved.run, saved.kind) for saved in newest if send_together(checkpoints[saved])}
         for file in (file for file in local if file != JOB and not checkpoint_of(file)):
             send_together([file])
-        for files in pieces:
-            send_together(files)
-        for saved in sorted(checkpoints.keys() - newest, reverse=True):
-            if saved.kind != REPLAY:
-                send_together(checkpoints[saved])
+        for saved in sorted(checkpoints.keys() - {*early, *newest}, reverse=True):
+            send_together(checkpoints[saved])
         for saved, files in _checkpoints(listed).items():
             # A checkpoint is deleted only after its successor has arrived. For a `contender` or a piece of replay
             # that is a `latest`. A `kept` one is never counted as arrived, so none of those is ever deleted.

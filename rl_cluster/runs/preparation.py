@@ -43,12 +43,12 @@ class Prepared(NamedTuple):
 def prepare(job: Job, first_env_index: int = 0, only_checks: bool = False) -> Prepared:
     """A new run. With `only_checks`, it will be prepared again where it trains, which may be another machine."""
     job.require_variables()
+    if not only_checks:
+        _check_machine(job)
     source = load_checkpoint(Path(job.init_from)) if job.init_from else None
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
         job, choice, announcement = settled(job, task, source and source.architecture)
-        if not only_checks:
-            _check_machine(job)
         architecture = design(job, task, source and source.architecture)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)

@@ -18,11 +18,11 @@ from rl_cluster.replay.ring import NewRows, Rows, joined
 from rl_cluster.runs.checkpoints import (
     DAMAGE,
     RECORD,
-    copy_checkpoint,
     folder_of,
     load_checkpoint,
     read_arrays,
     remove_checkpoint,
+    save_checkpoint,
     serials,
     write_arrays,
 )
@@ -132,6 +132,7 @@ def resumed_replay(
 
 def copy_with_replay(source: Path, target: Path) -> None:
     """Makes the latest checkpoint of one run, with its replay buffer, the latest in another."""
-    record = _intact(source, load_checkpoint(source).snapshot.record)[0]
-    pieces = [_write(target, _read(source, piece)) for piece in record.get(REPLAY, [])]
-    copy_checkpoint(source, target, changes={REPLAY: pieces} if REPLAY in record else {})
+    checkpoint = load_checkpoint(source)
+    if REPLAY in (record := checkpoint.snapshot.record):
+        record[REPLAY] = [_write(target, _read(source, piece)) for piece in _intact(source, record)[0][REPLAY]]
+    save_checkpoint(target, "latest", checkpoint.architecture, checkpoint.snapshot)
