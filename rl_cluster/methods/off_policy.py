@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
+from rl_cluster.envs.goals import shows_goals
 from rl_cluster.job import Auto, Count, Integer, Job, Positive, Steps, Width, ZeroOrMoreSteps
 from rl_cluster.methods.base import (
     Acting,
@@ -31,6 +32,7 @@ from rl_cluster.rollout import Rollout
 # these fewest and most steps.
 BATCH_STEPS, ROLLOUT_STEPS = 32, (4, 32)
 FEWEST_ROWS = 100
+HINDSIGHT_GOALS = 4
 MOST_STEPS_AT_ONCE = 2048  # Gradient steps for one batch. A checkpoint or a signal waits for them all.
 
 
@@ -46,7 +48,7 @@ class OffPolicy(Method):
     return_steps: Annotated[Integer, Field(ge=1, le=1000)] = 3
     warm_up_steps: ZeroOrMoreSteps = 500
     target_rate: Annotated[Positive, Field(le=1)] = 0.02
-    hindsight_goals: Annotated[Integer, Field(ge=0, le=64)] = 4
+    hindsight_goals: Annotated[Integer, Field(ge=0, le=64)] = HINDSIGHT_GOALS
 
     def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
         return TrajectoryWorker(self, setup, network)
@@ -67,8 +69,15 @@ class OffPolicy(Method):
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
         layout = RowLayout(network.architecture)
         fewest = FEWEST_ROWS * layout.most_frames * layout.row_bytes
-        reason = f"replay_bytes: it is in bytes, and the buffer needs at least {fewest:,} for this environment"
-        return super().network_faults(name, network) | {reason: self.replay_bytes < fewest}
+        return super().network_faults(name, network) | {
+            f"replay_bytes: it is in bytes, and the buffer needs at least {fewest:,} for this environment": (
+                self.replay_bytes < fewest
+            ),
+            "hindsight_goals would be ignored: the observation has no achieved_goal and desired_goal of one shape": (
+                self.hindsight_goals not in (0, HINDSIGHT_GOALS)
+                and not shows_goals(network.architecture.observation_space)
+            ),
+        }
 
     def workload_faults(self, workload: Workload) -> dict[str, Any]:
         regime = self.regime(workload)

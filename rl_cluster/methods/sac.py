@@ -56,6 +56,9 @@ class SAC(OffPolicy):
                 network.normalize_critic != "auto"
             ),
             f"network.activation: the layers of {name} are always relu": network.activation == "tanh",
+            f"network: {name} needs a hidden layer, to normalise its critics by": (
+                network.hidden == [] or network.kind == "table"
+            ),
         }
 
     def network_faults(self, name: str, network: Network) -> dict[str, Any]:
@@ -68,8 +71,6 @@ class SAC(OffPolicy):
         faults |= {
             f"{name} keeps each number of an action between two bounds, which {actions.space} lacks; give the space "
             "finite bounds, or use a3c-ppo": not np.isfinite(actions.limits).all(),
-            f"network: {name} needs a hidden layer, to learn how the value of a continuous action depends on the "
-            "observation": actions.numbers and not network.architecture.hidden,
         }
         return super().network_faults(name, network) | faults
 
@@ -133,7 +134,7 @@ class SoftUpdate:
         self.optimizers = {name: Optimizer("adam", size).kept_in(state, name) for name, size in sizes.items()}
         self.gradient = np.zeros(network.size, np.float32)
         self._encoded_inputs = None if network.frozen()[self.parts["trunk"]].all() else slice(width)
-        self._number_inputs = slice(width, None)
+        self._number_inputs = slice(width, width + self.actions.numbers)
 
     def fit_critics(self, batch: Transitions) -> np.ndarray:
         """One step of the critics and their targets. Returns the encoded observations."""

@@ -1,6 +1,7 @@
 """Dense layers. For small ones NumPy is about three times as fast as torch, and starts 1 s sooner."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from rl_cluster.envs.observations import Features
 from rl_cluster.maths.optimizers import MatrixPlace
 from rl_cluster.networks.architecture import Architecture
 
+# NumPy takes a maximum with an array about four times as fast as with a number.
+_zeros = lru_cache(16)(lambda shape: np.zeros(shape, np.float32))
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "tanh": lambda x: np.tanh(x, out=x),
-    "relu": lambda x: np.maximum(x, 0, out=x),
+    "relu": lambda x: np.maximum(x, _zeros(x.shape), out=x),
 }
 # Each activation's derivative, from its output.
 DERIVATIVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {"tanh": lambda y: 1 - y * y, "relu": lambda y: y > 0}
@@ -54,9 +57,9 @@ class DenseShape:
         return [MatrixPlace(begin, *pair) for begin, pair in zip(starts, self.pairs, strict=False)]
 
     def initial(self, rng: np.random.Generator, output_gains: np.ndarray) -> np.ndarray:
-        """Orthogonal initialisation with zero biases. A tabular policy, which has no bias, starts at zero."""
+        """Orthogonal initialisation with zero biases. A table, which is one layer without a bias, starts at zero."""
         flat = np.zeros(self.size, np.float32)
-        matrices = [matrix for matrix, _ in self.views(flat)] if self.bias else []
+        matrices = [matrix for matrix, _ in self.views(flat)] if self.bias or len(self.pairs) > 1 else []
         for matrix in matrices:
             basis = np.linalg.qr(rng.standard_normal(sorted(matrix.shape, reverse=True), np.float32))[0]
             basis *= rng.choice([-1, 1], basis.shape[1])
@@ -151,7 +154,7 @@ class NormalisedTower(DenseTower):
             scales = 1 / np.sqrt(_row_means(values, values) + NORM_EPSILON)
             values *= scales
             normalised.append((values, scales))
-            return np.maximum(values, 0)
+            return np.maximum(values, _zeros(values.shape))
 
         values = run_dense(self.layers, vector, activation)
         if track:

@@ -35,7 +35,7 @@ def score(run, **options):
             "continuous": {"env_kwargs": {"does": "box", "sees": "dict"}},
             "table": {"env_kwargs": {"sees": "discrete"}, "network": {"kind": "table"}},
         }.items()
-        if (name, label) != ("q-learning", "continuous")
+        if (name, label) not in [("q-learning", "continuous"), ("sac", "table")]
     ],
 )
 def test_it_learns_on_its_defaults_and_resumes(train, algorithm, settings):
@@ -225,6 +225,7 @@ def test_a_job_with_its_defaults_filled_in_is_the_same_job(variant):
         ({"algorithm": "sac", "network": {"kind": "lstm"}}, "FrameStackObservation"),
         ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"log_std": 0}}, "from number_entropy"),
         ({"algorithm": "sac", "env": "Pendulum-v1", "network": {"hidden": []}}, "needs a hidden layer"),
+        ({"algorithm": "sac", "hindsight_goals": 8}, "hindsight_goals would be ignored"),
         (
             {"algorithm": "sac", "replay_bytes": 1000},
             "the buffer needs at least 4,100",

@@ -12,7 +12,7 @@ import rl_cluster
 from rl_cluster.envs.observations import MASK
 from rl_cluster.errors import JobError
 from rl_cluster.methods.sac import SoftUpdate
-from rl_cluster.networks.dense import normalised_relu, run_dense
+from rl_cluster.networks.dense import NORM_EPSILON, run_dense
 from rl_cluster.networks.normaliser import return_scale
 from rl_cluster.networks.squashed import bounded_log_std
 from rl_cluster.policy.policy import Policy
@@ -43,8 +43,12 @@ class InTorch:
         return seen, logits, numbers, TransformedDistribution(normal, [TanhTransform()]).log_prob(numbers).sum(1)
 
     def values(self, weights, seen, numbers, choices):
-        shape, inputs = self.update.critics.towers[0].shape, torch.cat([seen, numbers], 1)
-        outputs = torch.stack([run_dense(shape.views(own), inputs, normalised_relu)[-1] for own in weights.chunk(2)])
+        def critic(own):
+            *hidden, (head, _) = self.update.critics.towers[0].shape.views(own)
+            last = run_dense(hidden, torch.cat([seen, numbers, torch.ones(len(seen), 1)], 1), torch.relu)[-1].relu()
+            return torch.rms_norm(last, last.shape[1:], eps=NORM_EPSILON) @ head
+
+        outputs = torch.stack([critic(own) for own in weights.chunk(2)])
         return outputs[..., 0] + (outputs[..., 1:] * choices.flatten(1)).sum(-1)
 
 
