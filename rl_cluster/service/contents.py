@@ -173,7 +173,7 @@ def chosen_paths(job: Job) -> dict[str, Path]:
                 f"{workdir} holds more than can be sent: {MAX_BYTES // 10**6} MB or {MAX_FILES:,} files. The "
                 f"largest are {largest}. List what the job does not need in a .rayignore file there"
             )
-    _refuse_leaving_code(job, left)
+    _refuse_leaving_inputs(job, left)
     files = len(chosen) - len(folders) + 1
     print(f"sending {files} files ({sizes.total() / 1e6:.1f} MB) from {workdir}", file=sys.stderr)
     for reason, names in left.items():
@@ -184,8 +184,9 @@ def chosen_paths(job: Job) -> dict[str, Path]:
     return chosen
 
 
-def _refuse_leaving_code(job: Job, left: dict[str, list[str]]) -> None:
+def _refuse_leaving_inputs(job: Job, left: dict[str, list[str]]) -> None:
     sources = {value.rpartition(":")[0] for value in _named_by(job) if isinstance(value, str) and ".py:" in value}
+    sources |= {job.demonstrations} if job.demonstrations else set()
     for reason, names in left.items():
         for source in sources:
             if any(Path(source).is_relative_to(name) for name in names):

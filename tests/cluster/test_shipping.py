@@ -106,6 +106,7 @@ def test_include_sends_what_it_names_and_nothing_beside_it(private_project):
         ({"include": ["credential.json"]}, "there is no credential.json"),
         ({"include": ["../outside"]}, "should name something inside"),
         ({"wrappers": ["vault/plan.py:Wrap"]}, r"would stay behind \(more private.*include: \[vault/plan.py\]"),
+        ({"demonstrations": "vault/expert.npz"}, r"vault/expert.npz would stay behind"),
         ({"env_vars": ["NOT_SET_HERE"]}, "env_vars needs the environment variable NOT_SET_HERE"),
     ],
 )
