@@ -3,12 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+from pydantic import ValidationError
+
 from rl_cluster.envs.actions import ActionCodec
 from rl_cluster.envs.task import Task
 from rl_cluster.job import Job
 from rl_cluster.methods.asynchronous_ppo import A3CPPO, USUAL_BATCH_STEPS, USUAL_WINDOW
 from rl_cluster.methods.horizon import gamma_for
-from rl_cluster.methods.table import auto_method
+from rl_cluster.methods.table import auto_method, method_class
 from rl_cluster.networks.architecture import Architecture, design
 
 Settings = dict[str, Any]
@@ -27,12 +30,14 @@ class Choice(NamedTuple):
 
 
 def choose(job: Job, task: Task, source: Architecture | None = None) -> Choice:
-    """It depends on the clock only through `job.step_cost`. `source` is the network of `init_from`."""
+    """It depends on the clock only through `job.step_cost`. `source` is the network that the run starts from."""
     method, name = job.method, auto_method(job.settings())
     if not isinstance(method, A3CPPO):
         keys = sorted(method.model_fields_set - set(A3CPPO.job_keys()))
         return Choice({"algorithm": name}, [f"the job's {' and '.join(keys)}"])
-    architecture = design(job, task, source)
+    if (reason := _reason_for_sac(job, task, source)) and allows_sac(job):
+        return Choice({"algorithm": "sac"}, [reason])
+    architecture = design(job, task, source if job.init_from else None)
     if flattens := _has_small_images(job, architecture):
         architecture = design(job.model_copy(update={"network": job.network.model_copy(update=DENSE)}), task)
     actions, budget = ActionCodec(task.action_space), job.stop.steps or math.inf
@@ -54,6 +59,22 @@ def choose(job: Job, task: Task, source: Architecture | None = None) -> Choice:
     if method.whole_episodes or method.rollout_steps != "auto":  # The job has said what a batch is.
         settings.pop("batch_steps", None)
     return Choice(settings, _reasons(job, task, architecture, actions))
+
+
+def _reason_for_sac(job: Job, task: Task, source: Architecture | None) -> str | None:
+    if source:
+        return "the network that it starts from" if source.soft else None
+    is_bounded = np.isfinite(ActionCodec(task.action_space).limits).all()
+    return "a task with goals" if task.has_goals and is_bounded else None
+
+
+def allows_sac(job: Job) -> bool:
+    """Whether `sac` has all the keys that the job gives, and accepts their values."""
+    kind, given = method_class({"algorithm": "sac"}), job.method.model_dump(exclude_unset=True)
+    try:
+        return given.keys() <= set(kind.job_keys()) and not any(kind.model_validate(given).faults(job).values())
+    except ValidationError:
+        return False
 
 
 def _has_small_images(job: Job, architecture: Architecture) -> bool:

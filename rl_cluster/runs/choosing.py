@@ -8,6 +8,7 @@ from rl_cluster.job import Job
 from rl_cluster.job_file import filled, read_settings
 from rl_cluster.job_loading import make_job
 from rl_cluster.methods.auto import choose
+from rl_cluster.methods.table import method_class
 from rl_cluster.networks.architecture import Architecture
 from rl_cluster.runs.run_folder import JOB
 
@@ -38,9 +39,8 @@ def as_chosen_before(job: Job, run: Path) -> Job:
         return job
     stored = read_settings(run / JOB)
     if job.algorithm == "auto":
-        job = with_choice(
-            job, {key: stored[key] for key in ("algorithm", "network", *job.method.job_keys()) if key in stored}
-        )
+        keys = ("algorithm", "network", *method_class(stored).job_keys())
+        job = with_choice(job, {key: stored[key] for key in keys if key in stored})
     return job.model_copy(update={"step_cost": stored.get("step_cost", "auto")}) if job.step_cost == "auto" else job
 
 

@@ -43,12 +43,12 @@ class Prepared(NamedTuple):
 def prepare(job: Job, first_env_index: int = 0, only_checks: bool = False) -> Prepared:
     """A new run. With `only_checks`, it will be prepared again where it trains, which may be another machine."""
     job.require_variables()
-    if not only_checks:
-        _check_machine(job)
     source = load_checkpoint(Path(job.init_from)) if job.init_from else None
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
         job, choice, announcement = settled(job, task, source and source.architecture)
+        if not only_checks:
+            _check_machine(job)
         architecture = design(job, task, source and source.architecture)
         network = Network(architecture, job.workdir, job.seed)
         test = checked_test(job, architecture, first_env_index)
@@ -247,7 +247,7 @@ def prepare_resume(path: Path, job: Job, first_env_index: int = 0, given: Collec
     _check_machine(job := as_chosen_before(job, path))
     plan, checkpoint = reopen(path, job, first_env_index)
     if job.algorithm == plan.job.algorithm == "auto":  # Ray Tune has brought a checkpoint, but not its job.
-        plan = dataclasses.replace(plan, job=settled(plan.job, plan.task)[0])
+        plan = dataclasses.replace(plan, job=settled(plan.job, plan.task, plan.architecture)[0])
     job = plan.job
     if plan.architecture.shared and job.method.separate_critic:
         raise JobError("critic_learning_rate would be ignored: this run's critic shares its weights with the actor")

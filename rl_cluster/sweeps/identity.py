@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_cluster.job import Job
 from rl_cluster.job_file import plain, with_overrides
+from rl_cluster.methods.auto import allows_sac
 from rl_cluster.sweeps.defaults import Defaults, Settings, defaults_of, differences
 from rl_cluster.sweeps.first_defaults import FIRST_DEFAULTS
 from rl_cluster.variables import as_first_written
@@ -73,7 +74,8 @@ def question_of(job: Job, environment: str, by_budget: bool) -> str:
     network, method = job.network, job.method
     shape = [network.kind, network.hidden == [], network.shared, network.image_layout, bool(network.trunk)]
     keys = [sorted(method.model_fields_set), method.rollout_steps == "auto", method.separate_critic, method.continuing]
-    return _digest([environment, job.step_cost, bool(job.init_from), shape, keys, by_budget and job.stop.steps])
+    start = [bool(job.init_from), allows_sac(job)]
+    return _digest([environment, job.step_cost, start, shape, keys, by_budget and job.stop.steps])
 
 
 def evaluation_environment_of(job: Job) -> str:

@@ -15,6 +15,7 @@ from rl_cluster.runs.preparation import prepare, prepare_resume
 from tests.methods.probes import Match
 
 TINY = {"env": "Pendulum-v1", "stop": {"steps": 1500}, "evaluation": {"seconds": 0}}
+GOALS = {"env": "tests.replay.simulators:Reach"}
 SLOW = {"env": "tests.cluster.faulty:Faulty", "env_kwargs": {"step_seconds": 0.003}}
 
 
@@ -62,6 +63,32 @@ def test_the_jobs_keys_replace_its_own_even_at_the_methods_defaults():
 )
 def test_it_chooses_a_method_that_has_all_the_jobs_keys(keys, algorithm):
     assert chosen(**keys) == chosen(**keys, algorithm=algorithm)
+
+
+@pytest.mark.parametrize(
+    ("keys", "algorithm"),
+    [
+        ({}, "sac"),
+        ({"gamma": 0.9, "network": {"hidden": [32]}}, "sac"),
+        ({"clip": 0.1}, "a3c-ppo"),
+        ({"gamma": "auto"}, "a3c-ppo"),
+        ({"network": {"kind": "lstm"}}, "a3c-ppo"),
+    ],
+    ids=str,
+)
+def test_a_task_with_goals_gets_sac_unless_the_jobs_keys_rule_it_out(keys, algorithm):
+    assert chosen(**GOALS, **keys)["algorithm"] == algorithm
+
+
+def test_sac_is_kept_by_a_run_that_starts_from_it_and_by_a_trial_that_goes_on(train):
+    job = TINY | GOALS | {"stop": {"steps": 64}, "workers": 0}
+    run = train(**job)
+    stored = read_settings(run.path / "job.yaml")
+    assert chosen(**GOALS, init_from=str(run.path))["algorithm"] == "sac"
+    (run.path / "job.yaml").write_text(json.dumps(stored | {"return_steps": 7}))
+    assert prepare_resume(run.path, load_job(None, job)).plan.job.method.return_steps == 7
+    on_policy = train(**job, clip=0.1)
+    assert chosen(**GOALS, init_from=str(on_policy.path))["algorithm"] == "a3c-ppo"
 
 
 def test_keys_that_no_one_method_has_are_refused_by_name():
