@@ -28,8 +28,11 @@ bench: .venv/.bench
 bench-defaults: .venv/.test
 	$(BIN)/python -m benchmarks.defaults
 
-bench-sac: .venv/.test
+bench-sac: .venv/.bench
 	$(BIN)/python -m benchmarks.sac
+	$(BIN)/python -m benchmarks.staleness --algorithm sac --workers 1 16 --limit 100000
+	$(BIN)/python -m benchmarks.updates
+	$(BIN)/python -m benchmarks.waiting
 
 bench-handover: .venv/.test
 	$(BIN)/python -m benchmarks.handover

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
+from benchmarks.race import TARGETS
 from benchmarks.staleness import first_success, snapshots
 from benchmarks.stopwatch import ROOT
 from rl_cluster.cluster.roles import team_for
@@ -59,7 +60,7 @@ def steady(job: Job, spares: dict, seconds: float) -> dict[str, float]:
 
 def to_target(workers: int, seed: int, spares: dict | None) -> dict[str, Any]:
     with contextlib.closing(snapshots(job(workers, seed=seed), spares)) as marks:
-        return first_success(marks, "CartPole-v1")
+        return first_success(marks, "CartPole-v1", TARGETS["CartPole-v1"])
 
 
 def plot(speed_ups: dict[int, float]) -> None:

@@ -38,9 +38,10 @@ PEERS_SETTINGS = {
     "LunarLander-v3": {"gamma": 0.999, "gae_lambda": 0.98, "entropy_weight": 0.01},
     "HalfCheetah-v5": {"gamma": 0.98, "gae_lambda": 0.92, "network.log_std": -1},
 }
-TASKS = {"auto": list(PEERS_SETTINGS), "a3c-ppo": list(PEERS_SETTINGS), "a3c": ["CartPole-v1", "Acrobot-v1"]}
-MOST_RATIOS = {16: 1.5, 64: 3.0}  # Of one worker's steps, by workers.
-FIRST_MARK, MARK_RATIO = 4000, 1.1
+TASKS = dict.fromkeys(("auto", "a3c-ppo", "sac"), tuple(PEERS_SETTINGS)) | {"a3c": ("CartPole-v1", "Acrobot-v1")}
+# Of one worker's steps, by workers.
+MOST_RATIOS = {"auto": {16: 1.5, 64: 3.0}, "a3c-ppo": {16: 1.5, 64: 3.0}, "sac": {16: 1.25}, "a3c": {}}
+FIRST_MARK, FIRST_REPLAY_MARK, MARK_RATIO = 4000, 1000, 1.1
 Actor = Callable[[np.ndarray], np.ndarray]
 
 
@@ -60,16 +61,24 @@ def mean_return(act: Actor, task: str, episodes: int, seed: int) -> float:
     return float(totals.mean())
 
 
-def reaches(act: Actor, task: str) -> bool:
+def reaches(act: Actor, task: str, target: float) -> bool:
     """Greedy, over 20 episodes. Three others come first, to spare the 20 for a policy that is far off."""
-    target = TARGETS[task]
     return mean_return(act, task, 3, 0) >= target - abs(target) / 2 and mean_return(act, task, 20, 100) >= target
+
+
+def first_mark(job: Job) -> int:
+    return FIRST_REPLAY_MARK if job.method.buffer_bytes else FIRST_MARK
+
+
+def looked_at_often(settings: dict[str, Any]) -> Job:
+    """Its reports are frequent, so that the run is looked at near each mark."""
+    return load_job(None, {"evaluation.every_steps": first_mark(load_job(None, settings)) // 10} | settings)
 
 
 def snapshots(job: Job, spares: dict | None = None) -> Iterator[tuple[Plan, Snapshot]]:
     """The server's state at marks 10% apart."""
     plan, start, _ = prepare(job)
-    start.record, mark = {"generation": 0}, FIRST_MARK
+    start.record, mark = {"generation": 0}, first_mark(job)
     with contextlib.closing(team_for(plan, spares)) as team, compute_threads(job, False):
         team.start(start)
         try:
@@ -81,10 +90,10 @@ def snapshots(job: Job, spares: dict | None = None) -> Iterator[tuple[Plan, Snap
             team.halt("done")
 
 
-def first_success(marks: Iterable[tuple[Plan, Snapshot]], task: str) -> dict[str, Any] | None:
+def first_success(marks: Iterable[tuple[Plan, Snapshot]], task: str, target: float) -> dict[str, Any] | None:
     """The server's books at the first mark that reaches the target."""
     for plan, snapshot in marks:
-        if reaches(Policy(Network(plan.architecture), snapshot.weights, snapshot.statistics).act, task):
+        if reaches(Policy(Network(plan.architecture), snapshot.weights, snapshot.statistics).act, task, target):
             return snapshot.record
     return None
 
@@ -95,10 +104,9 @@ def our_steps(
     team = {"workers": workers, "cpus_per_worker": 0.01} if on_ray else {"workers": 0, "interleave": workers}
     settings = {"env": task, "seed": seed, "backend": "plain", "stop": {"steps": limit}}
     settings |= {"algorithm": algorithm} | (PEERS_SETTINGS[task] if algorithm == "a3c-ppo" else {})
-    # Frequent reports, so that the run is looked at near each mark.
-    job = load_job(None, settings | team | {"evaluation.every_steps": 400} | overrides)
+    job = looked_at_often(settings | team | overrides)
     # Real actors would train on while we evaluate, so they finish first.
-    record = first_success(list(snapshots(job)) if on_ray else snapshots(job), task)
+    record = first_success(list(snapshots(job)) if on_ray else snapshots(job), task, TARGETS[task])
     return record and record["steps"]
 
 
@@ -108,10 +116,10 @@ def peer_steps(task: str, seed: int, limit: int) -> int | None:
     settings = tuned(task)
     env = DummyVecEnv([partial(gymnasium.make, task, disable_env_checker=True)] * settings.pop("envs"))
     model = sb3_model("PPO", env, seed, **settings)
-    mark = FIRST_MARK
+    mark, target = FIRST_MARK, TARGETS[task]
     while model.num_timesteps < limit:
         model.learn(mark - model.num_timesteps, reset_num_timesteps=False)
-        if reaches(lambda seen: model.predict(model.env.normalize_obs(seen), deterministic=True)[0], task):
+        if reaches(lambda seen: model.predict(model.env.normalize_obs(seen), deterministic=True)[0], task, target):
             return model.num_timesteps
         mark = round(model.num_timesteps * MARK_RATIO)
     return None
@@ -136,10 +144,9 @@ def table(algorithm: str, results: list[dict[str, Any]]) -> tuple[str, list[str]
             for count, own in steps.items()
         ]
         lines.append(f"| `{algorithm}`, {task} | {' | '.join(cells)} |")
-        for count in steps.keys() & MOST_RATIOS.keys() if 1 in steps else ():
-            missed += [f"{task} on {count} workers"] * (
-                not median(steps[count]) / median(steps[1]) <= MOST_RATIOS[count]
-            )
+        for count, most in MOST_RATIOS[algorithm].items():
+            if steps.keys() >= {1, count} and not median(steps[count]) / median(steps[1]) <= most:
+                missed.append(f"{task} on {count} workers")
     return "\n".join(lines), missed
 
 
@@ -175,7 +182,7 @@ def main() -> None:
             )
     text, missed = table(options.algorithm, results)
     print(text)
-    if missed and options.algorithm != "a3c":
+    if missed:
         sys.exit(f"marks missed: {'; '.join(missed)}")
 
 
