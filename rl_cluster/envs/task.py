@@ -5,6 +5,7 @@ import copy
 import inspect
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median_low
 from typing import Any
 
@@ -13,7 +14,7 @@ from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
-from rl_cluster.envs.global_luck import OwnLuck, global_draws
+from rl_cluster.envs.global_luck import GlobalLuck, OwnLuck, global_draws, needs_seeds
 from rl_cluster.envs.goals import has_goals
 from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
 from rl_cluster.envs.observations import MASK, ObservationCodec
@@ -42,7 +43,7 @@ class Task:
     preprocessed_atari: bool = False
     reset_seconds: float = 0.0
     time_limit: int | None = None  # The most steps of an episode, where the environment declares that.
-    global_luck: frozenset[str] = frozenset()  # The modules whose global generator it draws from.
+    global_luck: GlobalLuck | None = None
     has_goals: bool = False
 
     @property
@@ -69,9 +70,12 @@ def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) 
         if spec:  # Imported before the clock starts, so that a slow import is not timed as a slow environment.
             entry_point(spec, registered(job, spec).entry_point)
         started = time.perf_counter()
-        with contextlib.closing(make_env(job, spec, index)) as env, global_draws() as modules:
-            task = _check_plain(env, spec, job.seed, started, options)
-        task = replace(task, global_luck=frozenset(modules))
+        with contextlib.ExitStack() as opened:
+            with global_draws() as modules:
+                env = opened.enter_context(contextlib.closing(make_env(job, spec, index)))
+                task = _check_plain(env, spec, job.seed, started, options)
+            if modules:  # A simulator with scenarios is not asked for an episode without one.
+                task = replace(task, global_luck=GlobalLuck(frozenset(modules), options is None and needs_seeds(env)))
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)
@@ -203,5 +207,5 @@ def open_batch(
 
 def make_copy(job: Job, task: Task, index: int, render_mode: str | None = None) -> Any:
     """One single environment of a checked task."""
-    env = make_env(job, task.spec, index, render_mode)
-    return OwnLuck(env, task.global_luck) if task.global_luck else env
+    make = partial(make_env, job, task.spec, index, render_mode)
+    return OwnLuck(make, task.global_luck, job.seed, index) if task.global_luck else make()

@@ -115,6 +115,7 @@ class A3CPPO(PolicyGradient):
         if rollout.twins is None:
             return advantages, targets
         luck = shared_luck(advantages, rollout.real, rollout.twins)
+        update.metrics["shared_luck"] = float(luck.var() / (advantages.var() or 1))
         return advantages - luck, targets - CRITIC_LUCK_SHARE * luck
 
     def faults(self, job: Job) -> dict[str, Any]:

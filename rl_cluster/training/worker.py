@@ -93,7 +93,7 @@ class Worker:
             return False
         drawn = self.collector.draw_seeds()
         seeds = [drawn[row // 2] for row in range(len(drawn))]
-        keep_in_pairs(self.collector.batch, seeds)
+        keep_in_pairs(self.collector.batch, seeds, self.plan.workload.cheap_steps)
         self.collector.restart(seeds)
         self._running_returns[:] = 0
         return True

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import rl_cluster
-from rl_cluster.envs.task import check_task
+from rl_cluster.envs.task import check_task, make_copy
 from rl_cluster.job_loading import make_job
 
 DRAWS = {"numpy": lambda: np.random.normal(), "random": lambda: random.gauss()}
@@ -61,7 +61,46 @@ def test_the_callers_own_draws_do_not_start_again_after_each_evaluation(train, m
 @pytest.mark.parametrize("module", DRAWS)
 def test_a_simulator_that_seeds_the_global_generator_is_noticed_by_every_check(module):
     job = make_job({"env": Market, "env_kwargs": {"module": module, "fixed_seed": 42}})
-    assert all(module in check_task(job).global_luck for _ in range(2))
+    assert all(module in check_task(job).global_luck.modules for _ in range(2))
+
+
+@pytest.mark.parametrize("module", DRAWS)
+def test_copies_that_take_turns_draw_what_the_simulator_draws_under_plain_python(module):
+    def rewards(*envs):
+        for env in envs:
+            env.reset()
+        return [[env.step(0)[1] for env in envs] for _ in range(6)]
+
+    job = make_job({"env": OneDrawAStep, "env_kwargs": {"module": module, "fixed_seed": 9}})
+    copies = [make_copy(job, check_task(job), index) for index in range(2)]
+    assert rewards(*copies) == [row * 2 for row in rewards(OneDrawAStep(module, fixed_seed=9))]
+
+
+class OneDrawAStep(Market):
+    def step(self, action):
+        return 0, self.draw(), False, False, {}
+
+
+class MarketThatSeedsAlways(Market):
+    """With a seed of None, the operating system seeds it."""
+
+    def reset(self, *, seed=None, options=None):
+        (np.random.seed if self.draw is DRAWS["numpy"] else random.seed)(seed)
+        return super().reset()
+
+
+class MarketMadeAtRandom(Market):
+    def __init__(self, module):
+        super().__init__(module)
+        self.noise = self.draw()
+
+
+@pytest.mark.parametrize("env", [MarketThatSeedsAlways, MarketMadeAtRandom])
+@pytest.mark.parametrize("module", DRAWS)
+def test_a_run_repeats_whatever_else_the_simulator_does_with_the_generator(train, module, env):
+    keys = {"env": env, "env_kwargs": {"module": module}, "stop": {"steps": 600}}
+    first, second = (rl_cluster.load_policy(train(**keys)).network.weights for _ in range(2))
+    assert np.array_equal(first, second)
 
 
 class MarketWithNewGenerators(Market):
@@ -74,6 +113,20 @@ class MarketWithNewGenerators(Market):
     def reset(self, *, seed=None, options=None):
         self.draw = np.random.default_rng(self.entropy.spawn(1)[0] if seed is None else seed).normal
         return super().reset()
+
+
+class MarketWithLateLuck(MarketWithNewGenerators):
+    def reset(self, *, seed=None, options=None):
+        start = super().reset(seed=seed)
+        draw, self.draw = self.draw, lambda: draw() if self.day > 4 else 0
+        return start
+
+
+@pytest.mark.parametrize(("env", "paired"), [(MarketWithLateLuck, True), (MarketWithNewGenerators, False)])
+def test_the_metrics_show_that_twins_share_luck_even_if_it_comes_late(train, env, paired):
+    keys = {"env_kwargs": {"module": "numpy", "noise": 300}, "evaluation": {"seconds": 0}, "pair_episodes": paired}
+    last = train(env=env, stop={"steps": 13_000}, **keys).metrics[-1]
+    assert last["shared_luck"] > 0.5 if paired else "shared_luck" not in last
 
 
 @pytest.mark.parametrize(("env", "module"), [(Market, "numpy"), (Market, "random"), (MarketWithNewGenerators, "numpy")])
