@@ -98,7 +98,7 @@ class _Streams:
 
 
 class OwnLuck(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Makes, resets and steps the simulator with streams of its own. `seed` starts them until a reset brings another."""
+    """Makes, resets and steps the simulator with streams of its own. `seed` serves until a reset brings one."""
 
     def __init__(self, make: Callable[[], Any], luck: GlobalLuck, *seed: int) -> None:
         self._luck, self._streams = luck, _Streams(luck.modules, *seed)
