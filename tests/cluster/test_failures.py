@@ -177,7 +177,7 @@ def test_a_killed_server_returns_from_its_checkpoint(tmp_path, algorithm):
 @pytest.mark.slow
 def test_memory_stays_flat_behind_a_slow_server(cluster, tmp_path):
     """The weights pass Ray's inline limit, so each message goes through the object store."""
-    settings = {"network": {"hidden": [112, 112]}, "rollout_steps": 2, "checkpoint_seconds": 1}
+    settings = {"algorithm": "a3c", "network": {"hidden": [112, 112]}, "rollout_steps": 2, "checkpoint_seconds": 1}
     with LiveRun(tmp_path, **settings) as run:
         run.until_training(2)
         actors = [run.team.server, *(slot.actor for slot in run.team.slots.values())]
