@@ -238,7 +238,7 @@ def test_the_trainable_works_under_tunes_own_population_based_training(tmp_path)
         def on_trial_result(self, iteration, trials, trial, result, **info):
             seen.append((trial.trial_id, result["config"]["learning_rate"], result["learning_rate"]))
 
-    (tmp_path / "job.yaml").write_text("env: CartPole-v1\nworkers: 0")
+    (tmp_path / "job.yaml").write_text("env: CartPole-v1\nworkers: 0\nschedule: constant")
     scheduler = tune.schedulers.PopulationBasedTraining(
         "steps",
         perturbation_interval=8000,
