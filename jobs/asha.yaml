@@ -1,5 +1,6 @@
 # A random search in which only the best third go on at each of two checks. Run with: rl-cluster tune
 env: CartPole-v1
+algorithm: a3c
 workers: 0
 stop: {steps: 4.5e4}
 tune:

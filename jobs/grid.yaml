@@ -1,5 +1,6 @@
 # Learning rate against entropy bonus: 8 configurations of 3 seeds. Run with: rl-cluster tune
 env: CartPole-v1
+algorithm: a3c
 workers: 0  # Each trial in one process, so one trial runs on each core.
 stop: {return: 475, steps: 3e5}
 tune:
