@@ -31,7 +31,7 @@ def test_a_goal_that_never_changes_is_scaled_like_those_that_are_achieved():
 
 
 def test_copies_terminate_at_their_goals_once_an_episode_has_done_so():
-    codec = worker_and_rollout(env=Reach, env_kwargs={"size": 1})[0].network.observations
+    codec = worker_and_rollout(env=Reach, env_kwargs={"size": 1}, algorithm="a3c")[0].network.observations
     hindsight = Hindsight(codec, Reach().compute_reward, np.random.default_rng(0))
     seen = {VECTOR: np.float32([[place / 10, 0.9] for place in range(9)])}
     missed = Trajectory({VECTOR: seen[VECTOR][:6]}, np.zeros((5, 1)), -np.ones(5), False)
