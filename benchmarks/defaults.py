@@ -10,7 +10,8 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
-from statistics import fmean, median
+from itertools import dropwhile
+from statistics import median
 from typing import Any, NamedTuple
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -58,8 +59,8 @@ HELD_OUT = ("LunarLanderContinuous", "BipedalWalker", "Taxi")
 SEEDS_BY_WORKERS = {2: 5, 4: 2, 16: 2}
 FIRST_SEED = 101
 LEAST_INTERQUARTILE_MEAN, LEAST_MEDIAN = 0.95, 0.8
-# So many long runs on CartPole must all end with last weights that score above this.
-LONG_RUNS, LONG_BUDGET, LEAST_LAST_RETURN = 20, 1_000_000, 450
+# So many long runs on CartPole must stay above the least return once they have learned, as must their last weights.
+LONG_RUNS, LONG_BUDGET, LEARNED_RETURN, LEAST_RETURN = 20, 1_000_000, 495, 450
 
 
 def trained(task: Task, folder: str, workers: int, seed: int, ray: bool, changes: list[str]) -> rl_cluster.Run:
@@ -96,25 +97,27 @@ def scaled_score(name: str, **run_keys: Any) -> float:
     return (score - random) / (reference - random)
 
 
-def last_return(**run_keys: Any) -> float:
+def long_run(**run_keys: Any) -> dict[str, float]:
+    """The score of the last weights, and training's lowest mean return after it has learned."""
     with tempfile.TemporaryDirectory() as folder:
         run = trained(TASKS["CartPole"]._replace(budget=LONG_BUDGET), folder, **run_keys)
-        return rl_cluster.evaluate(run, latest=True)["mean_return"]
+        learned = dropwhile(lambda mean: mean < LEARNED_RETURN, (row["return_mean"] or 0 for row in run.metrics))
+        return {"last": rl_cluster.evaluate(run, latest=True)["mean_return"], "lowest": min(learned, default=0)}
 
 
-def measured(results: Results, case: dict[str, Any]) -> float:
-    value = results.of(scaled_score if "name" in case else last_return, **case)
+def measured(results: Results, case: dict[str, Any]) -> Any:
+    value = results.of(scaled_score if "name" in case else long_run, **case)
     print(
-        f"{case.get('name', 'long CartPole')}, {case['workers']} workers, seed {case['seed']}: {value:.3f}",
+        f"{case.get('name', 'long CartPole')}, {case['workers']} workers, seed {case['seed']}: {value}",
         file=sys.stderr,
     )
     return value
 
 
-def report(found: list[tuple[dict[str, Any], float]], names: list[str], counts: list[int]) -> list[str]:
+def report(found: list[tuple[dict[str, Any], Any]], names: list[str], counts: list[int]) -> list[str]:
     """Prints the table, and returns the marks that are missed."""
 
-    def scores(workers: int, *tasks: str | None) -> list[float]:
+    def scores(workers: int, *tasks: str | None) -> list[Any]:
         return [value for case, value in found if case["workers"] == workers and case.get("name") in tasks]
 
     print(
@@ -134,9 +137,11 @@ def report(found: list[tuple[dict[str, Any], float]], names: list[str], counts: 
     if names:
         missed += [f"the mean on {count} workers" for count in counts if means[count] < LEAST_INTERQUARTILE_MEAN]
     for count in counts:
-        if last := scores(count, None):
-            print(f"{len(last)} long CartPole runs on {count} workers: mean {fmean(last):.0f}, lowest {min(last):.0f}")
-            missed += [f"long CartPole runs on {count} workers"] * (min(last) <= LEAST_LAST_RETURN)
+        if runs := scores(count, None):
+            last, lowest = (min(run[key] for run in runs) for key in ("last", "lowest"))
+            print(f"Of {len(runs)} long CartPole runs on {count} workers, the worst last weights score {last:.0f}.")
+            print(f"The lowest mean return after learning is {lowest:.0f}.")
+            missed += [f"long CartPole runs on {count} workers"] * (min(last, lowest) <= LEAST_RETURN)
     return missed
 
 

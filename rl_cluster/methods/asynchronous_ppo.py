@@ -65,6 +65,7 @@ class A3CPPO(PolicyGradient):
     window: Auto | Width = "auto"
     correlated_noise_steps: ZeroOrMoreSteps = 0
     pair_episodes: bool = False
+    hold_when_flawless: bool = False
 
     def worker(self, setup: Setup, network: Network) -> WorkerRule[Any]:
         return SegmentWorker(self, setup, network)
@@ -96,14 +97,15 @@ class A3CPPO(PolicyGradient):
             lengths = context.statistics.get(LENGTHS)
             changes["gamma"] = gamma_for(float(lengths.mean) if lengths else math.inf)
         if self.coverage_weight:
-            changes["coverage_weight"] = (
-                self.coverage_weight * self.boldness(context) * is_searching(context.statistics)
-            )
+            changes["coverage_weight"] = self.coverage_weight * self.search_strength(context)
         return now.changed(changes)
 
     def boldness(self, context: Context) -> float:
         """The ways to explore further bias the gradient, so they fade out, from 1 to 0."""
         return max(0, 1 - context.steps / steps) if (steps := self.correlated_noise_steps) else 0
+
+    def search_strength(self, context: Context) -> float:
+        return self.boldness(context) * is_searching(context.statistics)
 
     def reported_settings(self) -> Metrics:
         return super().reported_settings() | {"gamma": float(self.gamma)}
@@ -183,25 +185,29 @@ class WindowLearner(Learner[A3CPPO]):
         usual_window = 1 if self.setup.architecture.needs_torch else USUAL_WINDOW
         size = usual_window if method.window == "auto" else method.window
         rollout = self._window.after(fresh, size, method.whole_episodes)
-        samples = method.epochs * sum(int(segment.rollout.real.sum()) for segment in fresh)
-        if not (samples and rollout.real.any()):  # Every environment spent this short rollout on its reset.
+        steps = sum(int(segment.rollout.real.sum()) for segment in fresh)
+        if not (steps and rollout.real.any()):  # Every environment spent this short rollout on its reset.
             return weights, {}
         update = self._update = self._update or PolicyUpdate(
             method, self.setup.network(self.setup.learning_device()), self.setup.rng, self.state
         )
         update.network.load(weights)
+        holds = method.hold_when_flawless and is_flawless(rollout, self.state) and not method.search_strength(context)
+        share, epochs = (0.0, 1) if holds else (self._step_share, method.epochs)
         try:
-            kl = self._improve(update, rollout, context, samples)
+            kl = self._improve(update, rollout, context, share, epochs * steps)
         except NonFinite:
             self._window = Window()  # Or else one bad rollout would spoil the next updates too.
             raise
-        return update.network.weights, update.metrics | {"kl": kl, "step_share": self._follow(kl)}
+        if not holds:
+            self._follow(kl)
+        return update.network.weights, update.metrics | {"kl": kl, "step_share": share}
 
-    def _improve(self, update: PolicyUpdate, rollout: Rollout, context: Context, samples: int) -> float:
-        """Descends on so many samples. Returns the KL divergence of the new policy from the old, on a minibatch."""
+    def _improve(self, update: PolicyUpdate, rollout: Rollout, context: Context, share: float, samples: int) -> float:
+        """Descends on so many samples, the policy with a share of its step size. Returns its KL, on a minibatch."""
         method, network = self.method, update.network
         # Were the hidden layers to slow down as much as the last one, they would stop learning features.
-        update.head_share = root = math.sqrt(self._step_share)
+        update.head_share = root = math.sqrt(share)
         rates = {"learning_rate": root * method.learning_rate, "critic_learning_rate": method.critic_rate}
         update.method = method.changed(rates)
         batch, _ = update.estimate(rollout, context.statistics, track=False)
@@ -226,10 +232,21 @@ class WindowLearner(Learner[A3CPPO]):
     def _step_share(self) -> float:
         return float(self.state.get("step_share", np.ones(1))[0]) if self.method.kl_target else 1.0
 
-    def _follow(self, kl: float) -> float:
-        """Shortens the policy's steps while they overshoot `kl_target`. Returns the share that the last update took."""
-        share = self._step_share
+    def _follow(self, kl: float) -> None:
+        """Shortens the policy's steps while they overshoot `kl_target`."""
         if target := self.method.kl_target:
             factor = np.clip((target / max(kl, 1e-12)) ** KL_RESPONSE, *KL_FACTORS)
-            self.state["step_share"] = np.clip([share * factor], LEAST_STEP_SHARE, 1)
-        return share
+            self.state["step_share"] = np.clip([self._step_share * factor], LEAST_STEP_SHARE, 1)
+
+
+def is_flawless(rollout: Rollout, state: State) -> bool:
+    """Whether each step earned the highest reward that is known, where lower ones are known too. `state` keeps both.
+
+    All advantages are then the critic's errors, and a policy that follows those drifts until it fails. What follows a
+    termination counts as rewards of 0, so a highest reward below 0 leaves something to gain.
+    """
+    rewards = rollout.rewards[rollout.real]
+    lowest = min(rewards.min(), 0 if rollout.terminated[rollout.real].any() else math.inf)
+    known = state.setdefault("reward_range", np.array([math.inf, -math.inf]))
+    known[:] = min(known[0], lowest), max(known[1], rewards.max())
+    return bool(known[0] < lowest == known[1] >= 0)

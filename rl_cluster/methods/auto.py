@@ -53,6 +53,7 @@ def choose(job: Job, task: Task, source: Architecture | None = None) -> Choice:
         "log_std_learning_rate": 0.05 if actions.numbers else "auto",
         "coverage_weight": 0.3 if actions.groups and not job.init_from else 0.0,
         "pair_episodes": True,
+        "hold_when_flawless": True,
         "network": _network(job, architecture, actions) | (DENSE if flattens else {}),
     }
     settings |= _learning(job, architecture, budget)

@@ -183,6 +183,44 @@ def test_the_steps_shorten_until_they_keep_to_the_kl_target_and_a_resume_goes_on
     assert load_checkpoint(bound.path).snapshot.rule["all.steps"] == before["all.steps"] + 6
 
 
+@pytest.mark.parametrize(
+    ("batches", "holds"),
+    [
+        (["1 !", "1 1"], True),
+        (["0 -1", "0 0"], True),
+        (["1 !", "1 1", "1 !"], False),
+        (["1 1", "1 1"], False),  # A reward that has never differed may hide a better one.
+        (["0 !", "0 0"], False),
+        (["-1 -10", "-1 -1"], False),  # Ending the episode would save these costs.
+        (["-1 5", "0 0"], False),  # It has settled into doing nothing.
+        (["1 !", "1 2"], False),
+    ],
+)
+def test_the_policy_is_held_only_while_each_step_earns_the_most_that_is_known(batches, holds):
+    """A batch has two rewards in turn. An exclamation mark is the first one again, with a termination."""
+    team = team_of(
+        1, **SMALL, window=1, hold_when_flawless=True, entropy_weight=0.01, network={"normalize_critic": True}
+    )
+    worker, server, network = team.workers[0], team.server, team.workers[0].network
+    for first, second in map(str.split, batches):
+        push, before = worker.work(team._ready[0][1]), server.weights
+        rollout = push.contribution.payload.rollout
+        rollout.rewards[::2], rollout.rewards[1::2] = float(first), float(first if second == "!" else second)
+        rollout.terminated[-1] = second == "!"
+        server.push(push)
+    moved = server.weights != before
+    assert moved.any() and moved[network.actor].any() != holds
+
+
+def test_a_policy_that_no_longer_fails_stays_as_it_is_through_a_resume(train):
+    short = {"env_kwargs": {"max_episode_steps": 40}, "envs_per_worker": 16}
+    run = train(env="CartPole-v1", **short, algorithm="auto", schedule="constant", stop={"steps": 40_000})
+    before = load_checkpoint(run.path).snapshot.weights
+    rl_cluster.resume(run, progress=False, **{"stop.steps": 42_000})
+    moved = load_checkpoint(run.path).snapshot.weights != before
+    assert run.metrics[-1]["step_share"] == 0 and not moved[: len(moved) // 3].any() and moved.any()
+
+
 @pytest.mark.parametrize("kind", ["gumbel", "normal"])
 def test_correlated_noise_resembles_the_last_draw_and_keeps_its_distribution(kind):
     no_reward_yet = {RECENT_REWARDS: Moments.of(np.zeros(100))}

@@ -143,7 +143,7 @@ def other_values(key, method):
 
 
 # Each needs a task or a length of its own, which the tests of its method give it.
-TESTED_APART = {"pair_episodes", "correlated_noise_steps", "kl_target"}
+TESTED_APART = {"pair_episodes", "correlated_noise_steps", "kl_target", "hold_when_flawless"}
 TESTED_APART |= {"bound_weight", "coverage_weight", "log_std_learning_rate"}
 TESTED_APART |= {"replay_bytes", "replay_on_change", "hindsight_goals", "number_entropy", "correlated_noise"}
 VARIANTS = [{"algorithm": name} for name in OURS] + [

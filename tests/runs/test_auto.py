@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rl_cluster
-from benchmarks.defaults import LEAST_LAST_RETURN, LEAST_MEDIAN, last_return, scaled_score
+from benchmarks.defaults import LEAST_MEDIAN, LEAST_RETURN, long_run, scaled_score
 from rl_cluster.errors import JobError
 from rl_cluster.job_file import plain, read_settings
 from rl_cluster.job_loading import load_job
@@ -177,4 +177,4 @@ def test_it_reaches_the_reference_with_only_an_environment_and_a_budget(name, wo
 
 @pytest.mark.slow
 def test_it_does_not_collapse_long_after_it_has_learned(ray_here):
-    assert last_return(workers=4, seed=7, ray=True, changes=[]) > LEAST_LAST_RETURN
+    assert min(long_run(workers=4, seed=7, ray=True, changes=[]).values()) > LEAST_RETURN
