@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from rl_cluster.cores import usable_cores
 from rl_cluster.errors import JobError
+from rl_cluster.foreign_keys import foreign_advice
 from rl_cluster.variables import NAME, value_of, variables_in
 
 if TYPE_CHECKING:  # Methods build on jobs, so this module cannot import them.
@@ -59,6 +60,10 @@ def suggestion(word: str, choices: list[str]) -> str:
     return f"did you mean {nearest[0]}?" if nearest else f"choose from: {', '.join(choices)}"
 
 
+def unknown_key(key: Any, known: list[str], advice: str | None = None) -> str:
+    return f"unknown key {key!r}; {foreign_advice(str(key)) or advice or suggestion(str(key), known)}"
+
+
 def refuse(faults: dict[str, Any], prefix: str = "") -> None:
     """Raises the first of the reasons that holds."""
     for reason, found in faults.items():
@@ -80,9 +85,8 @@ class Section(BaseModel):
     def _known_keys_only(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for key in given:
-            if key not in cls.job_keys():
-                raise ValueError(f"unknown key {key!r}; {suggestion(str(key), list(cls.job_keys()))}")
+        if unknown := [key for key in given if key not in cls.job_keys()]:
+            raise ValueError("\n".join(unknown_key(key, list(cls.job_keys())) for key in unknown))
         # A null asks for the default, so `key=null` takes back a key of the job file.
         return cls._with_defaults({key: value for key, value in given.items() if value is not None})
 
@@ -179,6 +183,7 @@ class Job(Section):
     env_kwargs: dict[str, Any] = {}
     wrappers: Wrappers = []
     backend: Literal["auto", "plain", "native", "ale", "envpool"] = "auto"
+    isolate_envs: Auto | bool = "auto"
     step_cost: Auto | StepCost = "auto"
     workdir: str = "."
     algorithm: Reference = "auto"

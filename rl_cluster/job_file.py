@@ -213,6 +213,8 @@ def explain(error: ValidationError, settings: Any) -> str:
             found[key] = f"; got {excerpt(shown(value, key))}"
             if isinstance(value, str) and variables_in(value):
                 found[key] += ", but a variable stands only for free text, so set this key on the command line"
+            elif isinstance(value, str) and value.startswith("lin_"):  # As RL Baselines3 Zoo writes a schedule.
+                found[key] += "; give the number alone, with `schedule: linear` or `clip_schedule: linear`"
         complaints.setdefault(key, {})[message] = item["type"]
     return "\n".join(
         (f"{key}: " if key else "") + ", or ".join(_most_specific(messages)) + found.get(key, "")

@@ -1,7 +1,7 @@
 """From unchecked keys to a job with its method."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -11,12 +11,15 @@ from pydantic import ValidationError
 
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job, refuse, section_of, suggestion
+from rl_cluster.foreign_keys import foreign_advice
+from rl_cluster.job import Job, refuse, section_of, unknown_key
 from rl_cluster.job_file import PATH_KEYS, anchored, explain, read_settings, refuse_lost_objects, with_overrides
 from rl_cluster.methods.base import Method
 from rl_cluster.methods.table import auto_method, is_users_own, method_class, methods_by_key
 from rl_cluster.secrecy import remember_literals
 from rl_cluster.variables import value_of, variables_in
+
+BLOCK_ADVICE = "a job has its keys at the top, beside env, so move those of this block there"
 
 
 def load_job(path: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
@@ -28,11 +31,14 @@ def make_job(settings: dict[str, Any]) -> Job:
     refuse_lost_objects(settings)
     remember_literals(settings)
     located = anchored(settings, Path())
-    kind = method_class(located)
-    _refuse_unknown_keys(kind, settings)
+    try:
+        kind = method_class(located)
+    except JobError as error:
+        raise JobError("\n".join([str(error), *_foreign_keys(settings)])) from None
     given = kind.job_defaults | {key: value for key, value in located.items() if value is not None}
     checked: list[Any] = []
-    complaints = [f"{key}: {reason}" for key, reason in kind.idle_keys(given).items() if key in given]
+    complaints = list(_unknown_keys(kind, settings))
+    complaints += [f"{key}: {reason}" for key, reason in kind.idle_keys(given).items() if key in given]
     check_method: Any = partial(kind.of_user, given["algorithm"]) if is_users_own(given) else kind.model_validate
     for model, check in ((Job, Job.model_validate), (kind, check_method)):
         with users_code("checking the algorithm's keys"):
@@ -50,19 +56,29 @@ def make_job(settings: dict[str, Any]) -> Job:
     return job
 
 
-def _refuse_unknown_keys(kind: type[Method], settings: dict[str, Any]) -> None:
+def _unknown_keys(kind: type[Method], settings: dict[str, Any]) -> Iterator[str]:
     known = [*Job.job_keys(), *kind.job_keys()]
     for key in [key for key in settings if key not in known]:
         others = methods_by_key()
         if key not in others:
-            advice = section_of(str(key)) or suggestion(str(key), list(dict.fromkeys([*known, *others])))
-            raise JobError(f"unknown key {key!r}; {advice}")
-        if settings[key] is not None:
-            if reason := kind.key_of_other_variant(key):
-                raise JobError(f"{key}: {reason}")
+            inner = [] if foreign_advice(str(key)) else list(_foreign_keys(settings[key]))
+            advice = BLOCK_ADVICE if inner else section_of(str(key))
+            yield unknown_key(key, list(dict.fromkeys([*known, *others])), advice)
+            yield from inner
+        elif settings[key] is not None:
             name = settings.get("algorithm") or Job.model_fields["algorithm"].default
             name = getattr(name, "__name__", name)
             if name == "auto":
                 rest = [other for other in kind.job_keys() if settings.get(other) is not None]
                 name = f"{auto_method(settings)}, which auto chose{' for ' * bool(rest)}{' and '.join(rest)},"
-            raise JobError(f"{key}: {name} would ignore it; it is a setting of {', '.join(others[key])}")
+            ignored = f"{name} would ignore it; it is a setting of {', '.join(others[key])}"
+            yield f"{key}: {kind.key_of_other_variant(key) or ignored}"
+
+
+def _foreign_keys(block: Any) -> Iterator[str]:
+    """RL Baselines3 Zoo puts its keys under the environment's id, and RLlib under a name and then under `config`."""
+    for key, value in block.items() if isinstance(block, dict) else ():
+        if foreign_advice(str(key)):
+            yield unknown_key(key, [])
+        elif key in ("config", "stop") or key not in Job.job_keys():
+            yield from _foreign_keys(value)

@@ -34,3 +34,12 @@ def test_the_default_worker_count_follows_taskset():
         assert make_job({"env": "CartPole-v1"}).workers == 1
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.parametrize("limited", ["work.slice", "work.slice/train.service"])
+def test_the_quota_of_a_service_or_of_its_slice_counts_too(tmp_path, monkeypatch, limited):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    (tmp_path / "work.slice/train.service").mkdir(parents=True)
+    (tmp_path / limited / "cpu.max").write_text("300000 100000\n")
+    (tmp_path / "membership").write_text("0::/work.slice/train.service\n")
+    assert usable_cores(tmp_path, tmp_path / "membership") == 3

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_cluster import JobError
+from rl_cluster import JobError, foreign_keys
 from rl_cluster.job import EvaluationSettings, Job, NetworkSettings, Stop
 from rl_cluster.job_file import dump_job
 from rl_cluster.job_loading import load_job, make_job
@@ -86,3 +86,28 @@ def test_every_ready_job_loads(path):
 def test_the_reference_names_every_key():
     named = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/job.md").read_text()))
     assert set(KEYS) - named == set()
+
+
+def test_keys_of_other_libraries_are_all_named_at_once_with_their_counterparts():
+    pasted = {"n_envs": 8, "clip_range": 0.2, "use_sde": True, "learning_rate": "lin_0.001"}
+    with pytest.raises(JobError) as refusal:
+        make_job(pasted | {"stop": {"timesteps_total": 1, "env_runners/episode_return_mean": 1}})
+    wanted = ["workers times envs_per_worker", "is clip here", "no counterpart", "schedule: linear", "env: is needed"]
+    assert [words for words in [*wanted, "is stop.steps", "is stop.return"] if words not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [{"CartPole-v1": {"lr": 1}}, {"trial": {"run": "PPO", "config": {"lr": 1}}}, {"algorithm": "PPO", "lr": 1}],
+)
+def test_such_keys_are_found_in_a_whole_block_and_beside_a_wrong_algorithm(pasted):
+    with pytest.raises(JobError, match="'lr'; that is learning_rate here"):
+        make_job(pasted)
+
+
+def test_each_counterpart_is_a_key_of_ours_and_no_foreign_key_is():
+    sections = {"stop": Stop, "network": NetworkSettings, "evaluation": EvaluationSettings}
+    ours = {*Job.job_keys(), *methods_by_key()} | {
+        f"{name}.{key}" for name in sections for key in sections[name].job_keys()
+    }
+    assert set(foreign_keys._SAME_MEANING) <= ours and not ours & set(foreign_keys.ADVICE)

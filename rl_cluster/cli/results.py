@@ -1,6 +1,7 @@
 """What the commands print when they are done."""
 
 import contextlib
+import os
 import shlex
 import sys
 import warnings
@@ -83,10 +84,25 @@ def plain_warnings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _native_output_to_stderr() -> Any:
+    """C libraries and child processes write to the descriptor, and know nothing of `sys.stdout`."""
+    import ctypes
+
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(results, 1)
+        os.close(results)
+
+
+@contextlib.contextmanager
 def working() -> Any:
     """Keeps standard output for results, whatever an environment prints, and tells of a stop by signal."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), _native_output_to_stderr():
             yield
     except Interrupted as stopped:
         from rl_cluster.runs.signals import discard_output

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rl_cluster.cli.arguments import JobAndOverrides, split_args
-from rl_cluster.cli.results import next_command
+from rl_cluster.cli.results import next_command, working
 
 if TYPE_CHECKING:
     from rl_cluster.service.client import Service
@@ -50,7 +50,8 @@ def submit(
         return
     from rl_cluster.service.submission import checked
 
-    submission = checked(*split_args(args))
+    with working():
+        submission = checked(*split_args(args))
     print(_service(address).submit(submission))
 
 

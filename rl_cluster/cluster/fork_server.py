@@ -35,7 +35,7 @@ _running: list["ForkServer"] = []
 
 def socket_folder() -> str:
     """A new private folder for Unix sockets, whose paths may have only 107 bytes."""
-    return tempfile.mkdtemp(prefix="rl", dir=None if len(tempfile.gettempdir()) < 25 else "/tmp")
+    return tempfile.mkdtemp(prefix="rl", dir=None if len(tempfile.gettempdirb()) < 25 else "/tmp")
 
 
 class ForkServer:

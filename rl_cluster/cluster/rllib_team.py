@@ -20,8 +20,8 @@ from gymnasium import spaces
 from rl_cluster.cluster.actors import pack, unpacked
 from rl_cluster.cluster.capacity import shortage
 from rl_cluster.envs.env_batch import info_numbers
-from rl_cluster.envs.loading import make_env
 from rl_cluster.envs.observations import VECTOR
+from rl_cluster.envs.task import make_copy
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.maths.moments import Moments, Statistics, merged
 from rl_cluster.methods.base import Contribution, State
@@ -111,7 +111,7 @@ class SimpleEnv(gymnasium.Env):
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, plan = ledger, ledger.plan
         self.observation_space, self.action_space = simple_spaces(ledger.network)
-        self._env = make_env(plan.job, plan.task.spec, next(ledger.indices))
+        self._env = make_copy(plan.job, plan.task, next(ledger.indices))
         # RLlib's own seeds overlap between env runners.
         self._seed: int | None = int(ledger.rng.integers(2**31))
         self._parts = ledger.network.observations.buffers(1)

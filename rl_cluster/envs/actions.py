@@ -121,15 +121,15 @@ class ActionCodec:
         return assemble(self.space, self.decode(rows).__getitem__)
 
     def each(self, rows: np.ndarray) -> list[Any]:
-        """The actions one by one, as single environments take them."""
+        """The actions one by one, with the types that `space.sample()` gives."""
         if type(self.space) is spaces.Discrete:
-            choices = rows[:, 0].astype(int)
-            return (choices + self._start if self._start else choices).tolist()
+            choices = rows[:, 0].astype(self.space.dtype)
+            return list(choices + self._start if self._start else choices)
         if type(self.space) is spaces.Box and self.space.shape:
             return list(self.values(self.leaves[0], rows).astype(self.space.dtype).reshape(-1, *self.space.shape))
         parts = self.decode(rows)
         lists = {
-            leaf.path: parts[leaf.path].tolist()
+            leaf.path: list(parts[leaf.path])
             if isinstance(leaf.space, spaces.Discrete)
             else [parts[leaf.path][row, ...] for row in range(len(rows))]
             for leaf in self.leaves

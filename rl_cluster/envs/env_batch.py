@@ -10,10 +10,12 @@ import numpy as np
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_calls import make_call
+from rl_cluster.envs.interface import MASK_METHOD, checked_reset, checked_step, one_number
 from rl_cluster.envs.observations import MASK, Features, ObservationCodec
 from rl_cluster.errors import JobError
 
 MAX_INFO_KEYS = 64
+PLAIN_NUMBERS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32, np.bool_})
 
 
 class Halted(BaseException):
@@ -113,7 +115,7 @@ class EnvBatch:
 
 def read_mask(source: str, env: Any, observation: Any, info: dict[str, Any]) -> Any:
     if source == "method":
-        return env.get_wrapper_attr("action_masks")()
+        return env.get_wrapper_attr(MASK_METHOD)()
     holder = observation if source == "observation" else info
     if MASK not in holder:
         raise JobError(f"action_mask must be in the {source} of every reset and step, but one lacks it")
@@ -130,8 +132,8 @@ class PlainBatch(EnvBatch):
         self._parts = self.observations.buffers(self.size)
         self._all_legal = np.ones(self.actions.mask_size)
         self._masks = [self._all_legal] * self.size
-        # An observation that is one array needs no taking apart.
-        self._whole: Any = None if self.mask_source else self._parts.get("observation")
+        # An observation that is one array needs no taking apart, unless it is an image, whose cast is checked.
+        self._whole: Any = None if self.mask_source or self.observations.images else self._parts.get("observation")
         self._nobody = self._active = np.zeros(self.size, bool)
         self._rows: list[int] = []
         self._resets_itself = True
@@ -150,7 +152,7 @@ class PlainBatch(EnvBatch):
     def reset(self, seeds: list[Any]) -> Features:
         for row, env in enumerate(self.envs):
             self.watch.tick()
-            self._see(row, *env.reset(seed=seeds[row]))
+            self._see(row, *checked_reset(env.reset(seed=seeds[row])))
         return self.features(self._parts, self._masks)
 
     def begin_episodes(self, seeds: list[Any], options: list[Any]) -> Features:
@@ -173,9 +175,16 @@ class PlainBatch(EnvBatch):
             watch.calls += 1
             if watch.halted:
                 raise Halted
-            observation, reward, over, cut, info = envs[row].step(each[row])
-            rewards[row] = reward.item() if type(reward) is array else reward
-            if over or cut:
+            result = envs[row].step(each[row])
+            try:
+                observation, reward, over, cut, info = result
+                ended = bool(over or cut)
+            except (TypeError, ValueError):
+                checked_step(result)
+                raise
+            rewards[row] = reward if type(reward) in PLAIN_NUMBERS else one_number(reward)
+            if ended:
+                checked_step((*result[:4], info or {}))
                 infos[row] = info_numbers(info) if info else {}
                 if over:
                     terminated = terminated.copy()
@@ -198,11 +207,11 @@ class PlainBatch(EnvBatch):
 
     def _next_episode(self, row: int) -> Any:
         seeding = {"seed": int(self.seed_sources[row].integers(2**31))} if self.seed_sources else {}
-        return self.envs[row].reset(**seeding)
+        return checked_reset(self.envs[row].reset(**seeding))
 
     def _last_features(self, row: int, observation: Any, info: dict[str, Any]) -> Features:
         # Nobody acts on a last observation, so its mask may be absent or empty.
-        self._see(row, observation, {MASK: self._all_legal, **info})
+        self._see(row, observation, {MASK: self._all_legal, **(info or {})})
         parts = {name: part[row : row + 1] for name, part in self._parts.items()}
         return self.features(parts, self._masks[row : row + 1], acting=False)
 

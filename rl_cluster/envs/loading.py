@@ -1,7 +1,6 @@
 """From the names in a job to live environments."""
 
 import contextlib
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -16,20 +15,18 @@ from typing import Any
 
 import gymnasium
 
+from rl_cluster.envs.interface import check_kind
+from rl_cluster.envs.modules import import_file
 from rl_cluster.errors import JobError, RunFailed, Terminated, import_extra, missing_extra, user_traceback
 from rl_cluster.job import Job, Reference
 from rl_cluster.secrecy import redacted
 from rl_cluster.variables import expanded
 
 INDEX_ARGUMENT = "env_index"
-# Packages that register environments when imported, by the start of their ids: module and extra.
-REGISTRARS = {"ALE/": ("ale_py", "atari"), "MiniGrid-": ("minigrid", "minigrid")}
+# Packages that register environments when imported, by a pattern for their ids: module and extra.
+REGISTRARS = {r"ALE/.*|\w+NoFrameskip-v\d+": ("ale_py", "atari"), r"(MiniGrid|BabyAI)-.*": ("minigrid", "minigrid")}
+VERSIONED = re.compile(r".+-v\d+")
 EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "minigrid": "minigrid", "ale_py": "atari", "pygame": "video"}
-OLD_GYM = (
-    "the environment follows the old Gym API. Subclass gymnasium.Env, use gymnasium.spaces, make "
-    "reset(self, *, seed=None, options=None) return (observation, info), and make step return "
-    "(observation, reward, terminated, truncated, info)"
-)
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
@@ -75,20 +72,7 @@ def _import(source: str, workdir: str) -> Any:
     path = Path(workdir, source).resolve()
     if not path.is_file():
         raise JobError(f"there is no file {path}. If the code has moved, set workdir to its folder")
-    # Two projects' `env.py` may meet in one process, and a file may be edited between two runs.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        if str(path.parent) not in sys.path[1:]:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    return import_file(path)
 
 
 def resolve(reference: Reference, workdir: str, key: str = "env") -> Any:
@@ -112,19 +96,41 @@ def find_spec(job: Job) -> gymnasium.envs.registration.EnvSpec | None:
     source, _, name = expanded(job.env, "env").rpartition(":")
     if name.endswith(".py"):
         raise JobError(f"env: name the class or factory too, as {name}:MyEnv")
-    if source and (callable(getattr(_import(source, job.workdir), name, None)) or name not in gymnasium.registry):
+    if source and (callable(getattr(_import(source, job.workdir), name, None)) or not _is_an_id(name)):
         resolve(job.env, job.workdir)
         return None
-    for prefix, (module, extra) in REGISTRARS.items():
-        if name.startswith(prefix):
+    for pattern, (module, extra) in REGISTRARS.items():
+        if re.fullmatch(pattern, name):
             import_extra(module, name, extra)
+    if name not in gymnasium.registry and not source and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")  # Nothing in an old id such as Pong-v4 says that it is Atari's.
     try:
         spec = gymnasium.spec(name)
     except gymnasium.error.Error as error:
-        versions = ", ".join(known for known in gymnasium.registry if known.rpartition("-v")[0] == name)
-        raise JobError(f"env: give the version too: {versions}" if versions else f"env: {error}") from None
+        raise JobError(f"env: {_spelling(name, source) or error}") from None
     # A class from a user's file cannot be sent by name; each worker imports the file for itself.
     return gymnasium.envs.registration.EnvSpec(spec.id) if source else spec
+
+
+def _versions_of(name: str) -> list[str]:
+    """The registered ids that differ from it only in their version, their namespace or their case."""
+
+    def bare(known: str) -> str:
+        return re.sub(r"^.*/|-v\d+$", "", known).lower()
+
+    return [known for known in gymnasium.registry if bare(known) == bare(name)]
+
+
+def _is_an_id(name: str) -> bool:
+    return not name.isidentifier() or any(known.partition("-v")[0] == name for known in gymnasium.registry)
+
+
+def _spelling(name: str, source: str) -> str | None:
+    if not (versions := ", ".join(f"{source}{':' * bool(source)}{known}" for known in _versions_of(name))):
+        return None
+    return (
+        f"there is no {name}; there is {versions}" if VERSIONED.fullmatch(name) else f"give the version too: {versions}"
+    )
 
 
 def registered(job: Job, spec: Any) -> Any:
@@ -183,13 +189,11 @@ def make_env(job: Job, spec: Any, index: int, render_mode: str | None = None) ->
     else:
         spec = registered(job, spec)
         creator = entry_point(spec, spec.entry_point)
-        if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
-            raise JobError(OLD_GYM)
         kwargs = _arguments(creator, spec.kwargs | kwargs, index, render_mode)
+        if isinstance(creator, type) and not issubclass(creator, gymnasium.Env):
+            check_kind(creator(**kwargs))  # Gymnasium would refuse it without saying what it is.
         env = gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
-    if not isinstance(env, gymnasium.Env):
-        old = hasattr(env, "step") and hasattr(env, "reset")
-        raise JobError(OLD_GYM if old else f"env: expected a gymnasium.Env, got {type(env).__name__}")
+    check_kind(env)
     with contextlib.ExitStack() as unwrapped:
         unwrapped.callback(env.close)
         for place, wrapper in enumerate(job.wrappers):

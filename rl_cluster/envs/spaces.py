@@ -61,10 +61,10 @@ class Leaf:
         return np.ravel(first).astype(np.int64), np.ravel(count).astype(np.int64)
 
 
-def _children(space: Any) -> list[tuple[Any, Any]] | None:
+def _children(space: Any, own_order: bool = False) -> list[tuple[Any, Any]] | None:
     if isinstance(space, spaces.Dict):
-        # Sorted, so that the order in which the user wrote the keys does not matter.
-        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+        # Sorted, so that the order in which the user wrote the keys does not matter to a network.
+        return list(space.items()) if own_order else sorted(space.items(), key=lambda item: str(item[0]))
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
@@ -96,8 +96,8 @@ def leaves_of(space: Any, root: str) -> list[Leaf]:
 
 
 def assemble(space: Any, value_at: Callable[[Path], Any], path: Path = ()) -> Any:
-    """A value with the nesting of `space`."""
-    if (children := _children(space)) is None:
+    """A value with the nesting of `space`, and its keys in the order that `space.sample()` gives them."""
+    if (children := _children(space, own_order=True)) is None:
         return value_at(path)
     parts = {key: assemble(child, value_at, (*path, key)) for key, child in children}
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
@@ -115,10 +115,10 @@ def check_tuples(space: Any, value: Any, path: Path = ()) -> None:
                 check_tuples(child, value[key], (*path, key))
 
 
-def describe(space: Any) -> dict[str, Any]:
-    if (children := _children(space)) is not None:
+def describe(space: Any, own_order: bool = False) -> dict[str, Any]:
+    if (children := _children(space, own_order)) is not None:
         kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
-        return {"type": kind, "parts": [[key, describe(child)] for key, child in children]}
+        return {"type": kind, "parts": [[key, describe(child, own_order)] for key, child in children]}
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
     if isinstance(space, spaces.MultiBinary):
@@ -139,7 +139,7 @@ def rebuild(description: dict[str, Any]) -> Any:
     kind = fields.pop("type")
     if kind in ("Dict", "Tuple"):
         parts = {key: rebuild(child) for key, child in fields["parts"]}
-        return spaces.Dict(parts) if kind == "Dict" else spaces.Tuple(parts.values())
+        return spaces.Dict(list(parts.items())) if kind == "Dict" else spaces.Tuple(parts.values())
     if kind == "Box":
         number = float if np.dtype(fields["dtype"]).kind == "f" else int
         for name in ("low", "high"):

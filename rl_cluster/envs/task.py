@@ -2,33 +2,43 @@
 
 import contextlib
 import copy
-import inspect
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median_low
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import EnvBatch, PlainBatch, Watch, read_mask
 from rl_cluster.envs.global_luck import GlobalLuck, OwnLuck, global_draws, needs_seeds
-from rl_cluster.envs.goals import has_goals
-from rl_cluster.envs.loading import OLD_GYM, entry_point, find_spec, make_env, registered, users_code
-from rl_cluster.envs.observations import MASK, ObservationCodec
+from rl_cluster.envs.goals import ACHIEVED, DESIRED, has_goals
+from rl_cluster.envs.interface import (
+    OLD_GYM,
+    accepts,
+    checked_reset,
+    checked_step,
+    find_mask,
+    holds_mask,
+    refuse_unread_mask,
+)
+from rl_cluster.envs.loading import entry_point, find_spec, make_env, registered, users_code
+from rl_cluster.envs.observations import MASK, ObservationCodec, Origins, far_origins
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
+from rl_cluster.envs.trial import Findings, Trial, in_a_fork, wrapper_statistics
 from rl_cluster.envs.vector import Pool, Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
-from rl_cluster.job import Job, StepCost
-from rl_cluster.secrecy import excerpt
+from rl_cluster.job import Job, NetworkSettings, StepCost
 
 NO_MASKS = "it does not read action masks"
 TIME_LIMIT = "_max_episode_steps"  # Where Gymnasium's TimeLimit wrapper keeps it.
 CHEAP_STEP_SECONDS = 1e-3
 # Past either, more copies of a simulator would only delay the first update.
 SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
+# The trial plays each of its few sequences for about so long, within these counts of steps. It makes copies of its own
+# only of a simulator that starts within QUICK_START_SECONDS, and gives up on them after TRIAL_PATIENCE.
+TRIAL_SECONDS, TRIAL_STEPS, QUICK_START_SECONDS, TRIAL_PATIENCE = 0.02, (2, 40), 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,9 @@ class Task:
     time_limit: int | None = None  # The most steps of an episode, where the environment declares that.
     global_luck: GlobalLuck | None = None
     has_goals: bool = False
+    isolated: bool = False  # Whether each copy gets a process of its own.
+    origins: Origins = field(default_factory=dict)
+    drifting_wrapper: str | None = None
 
     @property
     def step_cost(self) -> StepCost:
@@ -73,13 +86,55 @@ def check_task(job: Job, index: int = 0, options: dict[str, Any] | None = None) 
         with contextlib.ExitStack() as opened:
             with global_draws() as modules:
                 env = opened.enter_context(contextlib.closing(make_env(job, spec, index)))
+                statistics = wrapper_statistics(env)
                 task = _check_plain(env, spec, job.seed, started, options)
             if modules:  # A simulator with scenarios is not asked for an episode without one.
                 task = replace(task, global_luck=GlobalLuck(frozenset(modules), options is None and needs_seeds(env)))
+            task = _after_trial(job, task, env, index, options, statistics, opened)
         if job.backend != "plain":
             with contextlib.suppress(*[Unfit] * (job.backend == "auto")):
                 return _as_native(job, task)
         return task
+
+
+def _after_trial(
+    job: Job, task: Task, env: Any, index: int, options: Any, statistics: Any, opened: contextlib.ExitStack
+) -> Task:
+    """`env` is the copy that has been checked, and `opened` closes it."""
+    steps = int(np.clip(TRIAL_SECONDS / (task.step_seconds + task.reset_seconds / 2), *TRIAL_STEPS))
+    trial = Trial(task.mask_source, {} if options is None else {"options": options}, steps)
+    first = OwnLuck(lambda: env, task.global_luck, job.seed, index) if task.global_luck else env
+    drifting_wrapper = trial.drifting_wrapper(first, statistics)
+    make_second = partial(make_copy, job, task, index + 1)
+    second = make_second if job.isolate_envs == "auto" and _shares_a_process(job, task) else None
+    findings: Findings | None = None
+    if task.start_seconds < QUICK_START_SECONDS and task.step_cost != "expensive":
+        opened.close()
+
+        def find() -> Findings:
+            copy = make_copy(job, task, index)
+            try:
+                return trial.findings(copy, second)
+            finally:
+                with contextlib.suppress(Exception):  # The second copy's close may have been its own too.
+                    copy.close()
+
+        findings = in_a_fork(find, TRIAL_PATIENCE)
+    elif second and (findings := trial.findings(first, second)).disturbed:
+        with contextlib.suppress(Exception):
+            opened.close()
+    # Hindsight hands goals back to the environment, so they stay as they are.
+    goals = [(ACHIEVED,), (DESIRED,)] * task.has_goals
+    leaves = [leaf for leaf in leaves_of(task.observation_space, "observation") if leaf.path not in goals]
+    origins = far_origins(leaves, [seen.parts for seen in findings.seen if seen.parts]) if findings else {}
+    isolated = job.isolate_envs is True or bool(findings and findings.disturbed)
+    return replace(task, isolated=isolated, origins=origins, drifting_wrapper=drifting_wrapper)
+
+
+def _shares_a_process(job: Job, task: Task) -> bool:
+    """Whether two copies may be open in one process."""
+    has_one_each = job.envs_per_worker == 1 or (job.envs_per_worker == "auto" and task.step_cost == "expensive")
+    return not has_one_each or (not job.workers and (job.evaluates or job.worker_range[1] > 1))
 
 
 def _as_native(job: Job, plain: Task) -> Task:
@@ -93,7 +148,7 @@ def _as_native(job: Job, plain: Task) -> Task:
     for name in ("observation_space", "action_space"):
         if describe(getattr(task, name)) != describe(getattr(plain, name)):
             raise Unfit("native", f"its {name} is {getattr(task, name)}, not {getattr(plain, name)}")
-    return replace(task, time_limit=plain.time_limit)
+    return replace(task, time_limit=plain.time_limit, origins=plain.origins)
 
 
 def _check_vector(job: Job, backend: str, spec: Any) -> Task:
@@ -104,7 +159,7 @@ def _check_vector(job: Job, backend: str, spec: Any) -> Task:
         ready = time.perf_counter()
         for leaf in leaves_of(observation_space, "observation"):
             leaf.take(observation, 1)
-        if MASK in info or _holds_mask(observation_space):
+        if MASK in info or holds_mask(observation_space):
             raise Unfit(backend, NO_MASKS)
         step_seconds = []
         for _ in range(3):
@@ -122,18 +177,15 @@ def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[s
             raise JobError(f"the environment has no {name}")
     leaves = leaves_of(env.observation_space, "observation")
     actions = ActionCodec(env.action_space)
-    if not _reset_accepts(env, "seed"):
+    if not accepts(env.unwrapped.reset, "seed"):
         raise JobError(OLD_GYM)
-    if options is not None and not _reset_accepts(env, "options"):
+    if options is not None and not accepts(env.unwrapped.reset, "options"):
         raise JobError("options need a reset that takes them: reset(self, *, seed=None, options=None)")
     scenario, made = {} if options is None else {"options": copy.deepcopy(options)}, time.perf_counter()
-    result = env.reset(seed=seed % 2**31, **scenario)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)):
-        raise JobError(OLD_GYM)
-    observation, info = result[0], _checked_info("reset", result[1])
+    observation, info = checked_reset(env.reset(seed=seed % 2**31, **scenario))
     start_seconds = time.perf_counter() - started
     reset_seconds = time.perf_counter() - made
-    mask_source = _find_mask(env, info) if actions.groups else None
+    mask_source = find_mask(env, info) if actions.groups else None
     step_seconds = []
     for _ in range(3):
         for leaf in leaves:
@@ -143,25 +195,21 @@ def _check_plain(env: Any, spec: Any, seed: int, started: float, options: dict[s
             mask = read_mask(mask_source, env, observation, info)
             actions.check_mask_order(env.action_space, mask)
             row[:, : actions.groups] = actions.legal([flat_mask(mask)]).argmax(-1)
+        elif actions.groups:
+            refuse_unread_mask(env, observation, info, actions.mask_size)
         started = time.perf_counter()
-        observation, reward, terminated, truncated, info = _step(env, actions.each(row)[0])
+        observation, _, terminated, truncated, info = _step(env, actions.each(row)[0])
         step_seconds.append(time.perf_counter() - started)
-        if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "fiub":
-            raise JobError(f"the reward should be one number, but is {excerpt(reward)}")
         if terminated or truncated:
             break
     # Gymnasium's own classes, as a checkpoint gives them back: a user's subclass could not reach the workers.
-    observation_space, action_space = (rebuild(describe(space)) for space in (env.observation_space, env.action_space))
+    observation_space, action_space = (
+        rebuild(describe(space, own_order=True)) for space in (env.observation_space, env.action_space)
+    )
     seconds = start_seconds, median_low(step_seconds)
     limit = env.get_wrapper_attr(TIME_LIMIT) if env.has_wrapper_attr(TIME_LIMIT) else None
     task = Task(spec, "plain", observation_space, action_space, mask_source, *seconds, reset_seconds=reset_seconds)
     return replace(task, time_limit=limit if isinstance(limit, int) else None, has_goals=has_goals(env))
-
-
-def _reset_accepts(env: Any, keyword: str) -> bool:
-    with contextlib.suppress(TypeError):
-        return bool(inspect.signature(env.unwrapped.reset).bind(**{keyword: None}))
-    return False
 
 
 def _step(env: Any, action: Any) -> Any:
@@ -171,28 +219,7 @@ def _step(env: Any, action: Any) -> Any:
         if "(expected 5, got 4)" in str(error):  # A wrapper failed to unpack the old Gym API's four values.
             raise JobError(OLD_GYM) from None
         raise
-    if not (isinstance(result, tuple | list) and len(result) == 5):
-        raise JobError(OLD_GYM)
-    _checked_info("step", result[4])
-    return result
-
-
-def _checked_info(method: str, info: Any) -> dict[str, Any]:
-    if not isinstance(info, dict):
-        raise JobError(f"the info that {method} returns must be a dict, if only {{}}, but is {excerpt(info)}")
-    return info
-
-
-def _holds_mask(space: Any) -> bool:
-    return isinstance(space, spaces.Dict) and MASK in space.spaces
-
-
-def _find_mask(env: Any, info: dict[str, Any]) -> str | None:
-    if _holds_mask(env.observation_space):
-        return "observation"
-    if MASK in info:
-        return "info"
-    return "method" if env.has_wrapper_attr("action_masks") else None
+    return checked_step(result)
 
 
 def open_batch(
@@ -207,5 +234,12 @@ def open_batch(
 
 def make_copy(job: Job, task: Task, index: int, render_mode: str | None = None) -> Any:
     """One single environment of a checked task."""
+    if task.isolated:
+        from rl_cluster.envs.isolation import IsolatedCopy  # It needs Unix, which loading a policy does not.
+
+        lean = job.model_copy(
+            update={"algorithm": "auto", "method": None, "callbacks": [], "network": NetworkSettings()}
+        )
+        return IsolatedCopy(partial(make_copy, lean, replace(task, isolated=False), index, render_mode))
     make = partial(make_env, job, task.spec, index, render_mode)
     return OwnLuck(make, task.global_luck, job.seed, index) if task.global_luck else make()

@@ -31,6 +31,8 @@ def make_vector(job: Job, backend: str, spec: Any, size: int, **extra_kwargs: An
     """`size` environments behind Gymnasium's vector interface."""
     if job.wrappers:
         raise Unfit(backend, "wrappers need single environments")
+    if job.isolate_envs is True:
+        raise Unfit(backend, "isolate_envs needs single environments")
     if job.continuing:
         raise Unfit(backend, f"it spends a step on each reset, which objective: {job.method.objective} would count")
     if taken := BATCH_ARGUMENTS & job.env_kwargs.keys():

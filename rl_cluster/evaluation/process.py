@@ -8,14 +8,12 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Generator
 from concurrent import futures
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
@@ -23,6 +21,7 @@ import cloudpickle
 from rl_cluster.background import in_thread
 from rl_cluster.clock import awake_time
 from rl_cluster.envs.env_batch import Halted, Watch
+from rl_cluster.envs.isolation import python_running
 from rl_cluster.envs.loading import users_code
 from rl_cluster.errors import JobError, RunFailed
 from rl_cluster.evaluation.evaluator import Evaluator
@@ -57,13 +56,9 @@ class EvaluatorProcess:
         if self._process:
             return
         self._connection, theirs = Pipe()
-        # This process may have found the package through a current folder that it has left since.
-        home = str(Path(__file__).parents[2])
-        import_path = sys.path if home in sys.path else [home, *sys.path]
-        program = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", program, str(theirs.fileno()), *import_path],
+                python_running(serve, theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

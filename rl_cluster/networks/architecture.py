@@ -1,11 +1,11 @@
 """The network that a job and its spaces call for, with nothing left to `auto`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gymnasium import spaces
 
-from rl_cluster.envs.observations import ObservationCodec, image_layout
+from rl_cluster.envs.observations import ObservationCodec, Origins, image_layout
 from rl_cluster.envs.spaces import describe, leaves_of, rebuild
 from rl_cluster.envs.task import Task
 from rl_cluster.errors import JobError
@@ -34,6 +34,7 @@ class Architecture:
     trunk_kwargs: dict[str, Any]
     normalize_critic: bool = False
     soft: bool = False  # A soft actor-critic's: the policy is squashed, and twin critics value actions.
+    origins: Origins = field(default_factory=dict)
 
     @property
     def needs_torch(self) -> bool:
@@ -45,11 +46,11 @@ class Architecture:
         return bool(self.critic and self.hidden and not self.shared)
 
     def observation_codec(self) -> ObservationCodec:
-        return ObservationCodec(self.observation_space, self.images, self.mask_source)
+        return ObservationCodec(self.observation_space, self.images, self.mask_source, self.origins)
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return plain(values | {name: describe(values[name]) for name in SPACES} | {"variables": True})
+        return plain(values | {name: describe(values[name], own_order=True) for name in SPACES} | {"variables": True})
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Architecture":
@@ -140,4 +141,5 @@ def design(job: Job, task: Task, source: Architecture | None = None) -> Architec
         trunk_kwargs=network.trunk_kwargs,
         normalize_critic=normalize_critic,
         soft=method.soft_network,
+        origins=source.origins if source else task.origins if job.normalize_observations else {},
     )

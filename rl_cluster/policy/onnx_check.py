@@ -44,6 +44,7 @@ def _sample(network: Network, leaf: Leaf, count: int, rng: np.random.Generator) 
     columns: Any = {seen.name: columns for seen, columns in network.observations.columns}.get(leaf.name)
     name, columns = (leaf.name, ...) if columns is None else (VECTOR, columns)
     values = normaliser.shift[name][columns] + rng.standard_normal((count, leaf.size)) / normaliser.scale[name][columns]
+    values += network.observations.origins.get(leaf.name, 0)
     return values.reshape(count, *leaf.shape).clip(space.low, space.high).astype(space.dtype)
 
 

@@ -69,6 +69,8 @@ class PolicyGraph(nn.Module):
 
     def _encoded(self, leaf: Leaf, values: Tensor) -> Tensor:
         values = values.reshape(values.shape[0], leaf.size)
+        if leaf.name in self.observations.origins:
+            values = values.double() - torch.tensor(self.observations.origins[leaf.name])
         if leaf.name not in self.observations.one_hot:
             return values.float()
         starts, counts = self.observations.one_hot[leaf.name]

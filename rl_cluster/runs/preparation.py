@@ -46,6 +46,12 @@ def prepare(job: Job, first_env_index: int = 0, only_checks: bool = False) -> Pr
     source = load_checkpoint(Path(job.init_from)) if job.init_from else None
     with working_in(job.workdir):
         task = check_task(job, first_env_index)
+        if task.drifting_wrapper:
+            raise JobError(
+                f"the wrapper {task.drifting_wrapper} keeps statistics from one episode to the next, which each copy "
+                "would have for itself and no saved policy would have. Remove it: rl_cluster normalises observations "
+                "and rewards itself, and saves that with the policy"
+            )
         job, choice, announcement = settled(job, task, source and source.architecture)
         if not only_checks:
             _check_machine(job)
@@ -132,7 +138,7 @@ def _check_same_network(stored: Architecture, plan: Plan) -> None:
             else "init_from: sac has a network of its own kind, and can start only from another run of sac"
         )
     theirs, ours = stored.to_json(), plan.architecture.to_json()
-    for key in theirs.keys() - {"observation_space", "trunk"}:
+    for key in theirs.keys() - {"observation_space", "action_space", "trunk"}:
         if not _same(theirs[key], ours[key]):
             raise JobError(f"init_from: that run's network has {key}: {theirs[key]}, and this job's has {ours[key]}")
 

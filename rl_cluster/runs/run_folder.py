@@ -1,6 +1,5 @@
 """The run folder: who may write it, and its job, metrics and summary."""
 
-import fcntl
 import json
 import os
 import re
@@ -49,6 +48,10 @@ class FolderLock:
     """Held by the one process that writes a folder. The kernel lets go of it if that process dies."""
 
     def __init__(self, path: Path) -> None:
+        import fcntl  # Windows lacks these, and loading a policy needs neither.
+
+        from rl_cluster.forking import LOCK_FILES
+
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._file = (path / ".lock").open("a")
@@ -59,6 +62,7 @@ class FolderLock:
         except BlockingIOError:
             self._file.close()
             raise JobError(f"a live run is writing {path}") from None
+        LOCK_FILES.add(self._file)
 
     def close(self) -> None:
         self._file.close()

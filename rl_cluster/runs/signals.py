@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from rl_cluster.forking import USUAL_HANDLERS
+
+SIGNALS = tuple(USUAL_HANDLERS)
 
 
 def accept_sigterm() -> None:

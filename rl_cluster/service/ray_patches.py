@@ -32,6 +32,8 @@ def init(**options: Any) -> None:
         patch.object(utils, "set_sigterm_handler"),
         # Ray's C++ would abort 3 s after SIGTERM, perhaps during the save. Its variable is read only on import.
         patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        # Under `uv run`, Ray would upload the current folder and have each worker build its environment anew.
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # The run reports each loss itself; Ray would add pages of its nodes' logs to standard output.
         patch.object(worker, "listen_error_messages"),
     ):

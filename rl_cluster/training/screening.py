@@ -26,6 +26,7 @@ OBSERVATIONS = Tolerance(deviations=500, sightings=1000, least_reach=10)
 # A prize or a crash may well be worth thousands of ordinary steps, and a rare one may be the point of the task.
 REWARDS = Tolerance(deviations=3000, sightings=12, about_zero=True)
 # A worker reports outliers of one kind in one quantity so many times at most.
+SAMPLED_FRAMES = 4
 MOST_REPORTS = 3
 WARM_UP = "outliers at the start"
 
@@ -90,7 +91,10 @@ class Screen:
 
     def _image(self, name: str, arrays: list[np.ndarray], real: np.ndarray) -> None:
         # The moments of every pixel of every step would cost as much as acting does.
-        key, images, sample = self._key(name), arrays[0], arrays[0][0, :4]
+        key, images, steps = self._key(name), arrays[0], np.flatnonzero(real)
+        # They are spread over the rollout, since the first frame of an episode may be blank.
+        chosen = steps[len(steps) // (2 * SAMPLED_FRAMES) :: max(1, len(steps) // SAMPLED_FRAMES)][:SAMPLED_FRAMES]
+        sample = images[np.unravel_index(chosen, real.shape)]
         if images.dtype != np.uint8:
             pixels = images.reshape(*real.shape, -1)
             extremes = np.stack([pixels.min(-1).ravel(), pixels.max(-1).ravel()], 1)
@@ -99,7 +103,7 @@ class Screen:
             usual = usual.at_most(usual.size / pixels.shape[-1]) if usual.size else trimmed_moments(extremes.ravel())
             fence, doubted = self._find_outliers(name, extremes, usual, OBSERVATIONS)
             if doubted is not None:
-                sample = sample[~doubted[: len(sample)].any(1)]
+                sample = sample[~doubted[chosen].any(1)]
             _clip(arrays, fence, doubted)
         elif not self.normalises:
             return
