@@ -123,6 +123,9 @@ def _after_trial(
     elif second and (findings := trial.findings(first, second)).disturbed:
         with contextlib.suppress(Exception):
             opened.close()
+    if findings and findings.global_draws:
+        luck = task.global_luck or GlobalLuck()
+        task = replace(task, global_luck=luck._replace(modules=luck.modules | findings.global_draws))
     # Hindsight hands goals back to the environment, so they stay as they are.
     goals = [(ACHIEVED,), (DESIRED,)] * task.has_goals
     leaves = [leaf for leaf in leaves_of(task.observation_space, "observation") if leaf.path not in goals]

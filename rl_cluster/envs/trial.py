@@ -15,6 +15,7 @@ import numpy as np
 
 from rl_cluster.envs.actions import ActionCodec, flat_mask
 from rl_cluster.envs.env_batch import read_mask
+from rl_cluster.envs.global_luck import global_draws
 from rl_cluster.envs.interface import checked_step, layers_of
 from rl_cluster.envs.spaces import leaves_of
 
@@ -33,6 +34,7 @@ class Seen(NamedTuple):
 class Findings(NamedTuple):
     seen: list[Seen]
     disturbed: bool  # Whether a second copy in the process changes what the first does.
+    global_draws: frozenset[str] = frozenset()  # The modules whose global generator was used.
 
 
 class Trial(NamedTuple):
@@ -62,6 +64,11 @@ class Trial(NamedTuple):
                 observation, reward, terminated, truncated, info = checked_step(env.step(actions.each(row)[0]))
 
     def findings(self, first: Any, make_second: Callable[[], Any] | None) -> Findings:
+        with global_draws() as modules:
+            findings = self._beside(first, make_second)
+        return findings._replace(global_draws=frozenset(modules))
+
+    def _beside(self, first: Any, make_second: Callable[[], Any] | None) -> Findings:
         """An exception counts as a disturbance only if it comes with the second copy."""
         alone = list(self.play(first, 0))
         if not make_second:

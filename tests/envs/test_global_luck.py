@@ -10,6 +10,7 @@ from gymnasium import spaces
 import rl_cluster
 from rl_cluster.envs.task import check_task, make_copy
 from rl_cluster.job_loading import make_job
+from tests.probes import Clock
 
 DRAWS = {"numpy": lambda: np.random.normal(), "random": lambda: random.gauss()}
 
@@ -153,3 +154,17 @@ class RecordedDays(gymnasium.Env):
 def test_twins_go_on_through_a_list_of_scenarios(train):
     run = train(env=RecordedDays, stop={"steps": 20_000}, evaluation={"seconds": 0})
     assert run.summary["return_mean"] > 2
+
+
+class LateLuck(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(Clock(length=12))
+
+    def step(self, action):
+        observation, _, *others = self.env.step(action)
+        return observation, np.random.normal() if self.env.time > 6 else 0.0, *others
+
+
+def test_a_run_repeats_although_the_first_global_draw_comes_late(train):
+    first, second = (train(env=LateLuck, stop={"steps": 500}, step_cost="cheap") for _ in range(2))
+    assert first.summary["return_mean"] == second.summary["return_mean"] != 0
