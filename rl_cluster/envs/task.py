@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +31,7 @@ from rl_cluster.envs.trial import Findings, Trial, in_a_fork, wrapper_statistics
 from rl_cluster.envs.vector import Pool, Unfit, VectorBatch, is_atari, make_vector
 from rl_cluster.errors import JobError
 from rl_cluster.job import Job, NetworkSettings, StepCost
+from rl_cluster.secrecy import redact_stream, remember_literals
 
 NO_MASKS = "it does not read action masks"
 TIME_LIMIT = "_max_episode_steps"  # Where Gymnasium's TimeLimit wrapper keeps it.
@@ -38,7 +40,7 @@ CHEAP_STEP_SECONDS = 1e-3
 SLOW_STEP_SECONDS, SLOW_START_SECONDS = 0.05, 3.0
 # The trial plays each of its few sequences for about so long, within these counts of steps. It makes copies of its own
 # only of a simulator that starts within QUICK_START_SECONDS, and gives up on them after TRIAL_PATIENCE.
-TRIAL_SECONDS, TRIAL_STEPS, QUICK_START_SECONDS, TRIAL_PATIENCE = 0.02, (2, 40), 0.1, 2.0
+TRIAL_SECONDS, TRIAL_STEPS, QUICK_START_SECONDS, TRIAL_PATIENCE = 0.02, (2, 14), 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def _after_trial(
     if task.start_seconds < QUICK_START_SECONDS and task.step_cost != "expensive":
         opened.close()
 
-        def find() -> Findings:
+        def find(trial: Trial, index: int, second: Any) -> Findings:
             copy = make_copy(job, task, index)
             try:
                 return trial.findings(copy, second)
@@ -119,7 +121,10 @@ def _after_trial(
                 with contextlib.suppress(Exception):  # The second copy's close may have been its own too.
                     copy.close()
 
-        findings = in_a_fork(find, TRIAL_PATIENCE)
+        findings = in_a_fork(partial(find, trial, index, second), TRIAL_PATIENCE)
+        as_long_alone = partial(find, trial._replace(steps=2 * steps), index + 1, None)
+        if findings and findings.raised and not in_a_fork(as_long_alone, TRIAL_PATIENCE):
+            findings = findings._replace(disturbed=False)  # The second copy fails alone too.
     elif second and (findings := trial.findings(first, second)).disturbed:
         with contextlib.suppress(Exception):
             opened.close()
@@ -243,6 +248,14 @@ def make_copy(job: Job, task: Task, index: int, render_mode: str | None = None) 
         lean = job.model_copy(
             update={"algorithm": "auto", "method": None, "callbacks": [], "network": NetworkSettings()}
         )
-        return IsolatedCopy(partial(make_copy, lean, replace(task, isolated=False), index, render_mode))
+        return IsolatedCopy(partial(_make_in_isolation, lean, replace(task, isolated=False), index, render_mode))
     make = partial(make_env, job, task.spec, index, render_mode)
     return OwnLuck(make, task.global_luck, job.seed, index) if task.global_luck else make()
+
+
+def _make_in_isolation(job: Job, task: Task, index: int, render_mode: str | None) -> Any:
+    """Its process prints to the same terminal as ours, and has yet to learn which secrets to hide."""
+    remember_literals(job.environments())
+    for stream in (sys.stdout, sys.stderr):
+        redact_stream(stream)
+    return make_copy(job, task, index, render_mode)

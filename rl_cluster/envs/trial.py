@@ -34,6 +34,7 @@ class Seen(NamedTuple):
 class Findings(NamedTuple):
     seen: list[Seen]
     disturbed: bool  # Whether a second copy in the process changes what the first does.
+    raised: bool = False  # Whether that showed as an exception.
     global_draws: frozenset[str] = frozenset()  # The modules whose global generator was used.
 
 
@@ -43,10 +44,8 @@ class Trial(NamedTuple):
     steps: int
 
     def play(self, env: Any, seed: int) -> Iterator[Seen]:
-        """The same seed gives the same episodes and actions. A reset counts as a step."""
-        return islice(self._play(env, seed), 1 + self.steps)
-
-    def _play(self, env: Any, seed: int) -> Iterator[Seen]:
+        """The same seed gives the same episodes and actions."""
+        left = self.steps
         leaves, actions = leaves_of(env.observation_space, "observation"), ActionCodec(env.action_space)
         rng = np.random.default_rng(seed)
         while True:
@@ -54,6 +53,8 @@ class Trial(NamedTuple):
             reward, terminated, truncated = 0.0, False, False
             while True:
                 yield Seen({leaf.name: leaf.take(observation).copy() for leaf in leaves if not terminated}, reward)
+                if not left:
+                    return
                 if terminated or truncated:
                     break
                 row, legal = rng.uniform(-1, 1, (1, actions.groups + actions.numbers)), actions.exists[None]
@@ -62,6 +63,7 @@ class Trial(NamedTuple):
                 if actions.groups:
                     row[:, : actions.groups] = (legal * rng.uniform(1, 2, legal.shape)).argmax(-1)
                 observation, reward, terminated, truncated, info = checked_step(env.step(actions.each(row)[0]))
+                left -= 1
 
     def findings(self, first: Any, make_second: Callable[[], Any] | None) -> Findings:
         with global_draws() as modules:
@@ -76,11 +78,14 @@ class Trial(NamedTuple):
         repeats = _same(alone, list(self.play(first, 0)))
         try:
             with contextlib.closing(make_second()) as second:
-                own, others = zip(*zip(self.play(first, 0), self.play(second, 1), strict=True), strict=True)
+                others, own, seconds = self.play(second, 1), [], list[Seen]()
+                for seen in self.play(first, 0):
+                    own.append(seen)
+                    seconds += islice(others, 1)
             after = list(self._replace(steps=1).play(first, 0))
         except Exception:
-            return Findings(alone, True)
-        return Findings([*alone, *others], repeats and not _same([*alone, *alone[:2]], [*own, *after]))
+            return Findings(alone, True, raised=True)
+        return Findings([*alone, *seconds], repeats and not _same([*alone, *alone[:2]], [*own, *after]))
 
     def drifting_wrapper(self, env: Any, before: list[dict[str, Any]]) -> str | None:
         """A wrapper whose statistics outlive an episode and change what it shows or pays.
@@ -116,7 +121,7 @@ def _same(first: list[Seen], second: list[Seen]) -> bool:
     def content(seen: Seen) -> list[bytes]:
         return [np.asarray(value, float).tobytes() for value in (*seen.parts.values(), seen.reward)]
 
-    return all(content(one) == content(other) for one, other in zip(first, second, strict=True))
+    return list(map(content, first)) == list(map(content, second))
 
 
 def in_a_fork(find: Callable[[], Findings], seconds: float) -> Findings | None:

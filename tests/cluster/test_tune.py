@@ -22,6 +22,8 @@ MY_ENV = """
     import gymnasium
     from sibling import TASK
 
+    PROCESS = os.getpid()  # The check's short-lived forks count as their parent.
+
     class Mine(gymnasium.Wrapper):
         def __init__(self, env_index, log, fault=None, pause=0):
             super().__init__(gymnasium.make(TASK + open("data/version.csv").read()))
@@ -31,7 +33,7 @@ MY_ENV = """
                 import fcntl
                 fcntl.flock(self.port, fcntl.LOCK_EX | fcntl.LOCK_NB)
             with open(f"{log}/pids", "a") as file:
-                print(os.getpid(), file=file)
+                print(PROCESS, file=file)
 
         def step(self, action):
             self.steps += 1

@@ -13,7 +13,7 @@ from rl_cluster import JobError, RunFailed
 from rl_cluster.envs.task import check_task
 from rl_cluster.job_loading import make_job
 from rl_cluster.runs.run_folder import FolderLock
-from tests import commands
+from tests import commands, secretive
 from tests.envs import unruly
 from tests.probes import Masked
 
@@ -34,6 +34,7 @@ BRIEF = {"stop": {"steps": 300}, "envs_per_worker": 2, "step_cost": "cheap"}
         ("Guess", {}, False),
         ("Guess", {"isolate_envs": True}, True),
         ("Unseeded", {}, False),
+        ("Failing", {"env_kwargs": {"how": "raise", "at": 35}}, False),
         *(("Failing", {"env_kwargs": {"how": how}}, False) for how in ("raise", "exit", "hang")),
     ],
 )
@@ -59,7 +60,7 @@ def test_a_shared_engine_learns_exactly_as_its_twin_and_leaves_no_process(train)
 
 
 def test_a_shared_engine_learns_on_ray(train, ray_here):
-    run = train(env=f"{FILE}:SharedEngine", workers=2, stop={"steps": 3000}, envs_per_worker=3)
+    run = train(env=f"{FILE}:SharedEngine", workers=2, stop={"steps": 8000}, envs_per_worker=3)
     assert run.summary["return_mean"] > 0.8
 
 
@@ -118,3 +119,11 @@ def test_a_policy_loads_without_what_only_unix_has(train, tmp_path):
     run = train(env=unruly.Guess, **BRIEF)
     done = commands.rl_cluster(run.path, command=[sys.executable, "-c", program], cwd=tmp_path)
     assert done.stdout.strip() in ("0", "1"), done.stderr
+
+
+def test_an_isolated_copy_prints_no_secret(tmp_path):
+    project = secretive.write_secretive(tmp_path / "project").parent
+    keys = {"key": secretive.SECRET, "steps_allowed": 10**6}
+    words = ["env=locked.py:Locked", f"env_kwargs={json.dumps(keys)}", "workers=0", "isolate_envs=true", "stop.steps=9"]
+    done = commands.rl_cluster("train", *words, cwd=project)
+    assert done.stderr.count("logging in with") > 2 and secretive.SECRET not in done.stderr

@@ -65,15 +65,15 @@ class Unseeded(Guess):
 
 
 class Failing(Guess):
-    """At its twentieth step, which the check's own copy does not reach."""
+    """At a step that the check's first copy does not reach."""
 
-    def __init__(self, how):
+    def __init__(self, how, at=20):
         super().__init__()
-        self.how, self.steps = how, 0
+        self.how, self.at, self.steps = how, at, 0
 
     def step(self, action):
         self.steps += 1
-        if self.steps == 20:
+        if self.steps == self.at:
             os.write(2, b"licence expired\n")
             {"raise": lambda: 1 / 0, "exit": lambda: os._exit(3), "hang": lambda: time.sleep(600)}[self.how]()
         return super().step(action)

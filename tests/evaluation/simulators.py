@@ -122,6 +122,9 @@ class Metered(gymnasium.Wrapper):
         return self.env.step(action)
 
 
+IMPORTED_IN = os.getpid()  # The check plays more steps in a fork, which must not use up a fault.
+
+
 class Fragile(gymnasium.Wrapper):
     """CartPole that hangs, segfaults or raises at its fifth step: always, or only while the file `once` is missing."""
 
@@ -131,7 +134,7 @@ class Fragile(gymnasium.Wrapper):
 
     def step(self, action):
         self.steps += 1
-        if self.steps >= 5 and not (self.once and self.once.exists()):
+        if self.steps >= 5 and os.getpid() == IMPORTED_IN and not (self.once and self.once.exists()):
             if self.once:
                 self.once.write_text(str(os.getpid()))
             if self.fault == "segfault":

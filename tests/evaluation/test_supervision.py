@@ -19,9 +19,14 @@ FRAGILE = "tests.evaluation.simulators:Fragile"
 
 
 def fragile(fault, once=None, **evaluation):
-    """Training never meets the fault. Nor does the check of the job, which takes three steps."""
+    """Training never meets the fault. Nor does the check of the job, which takes three steps in this process."""
     kwargs = {"fault": fault, "once": once and str(once)}
-    return {"env": "CartPole-v1", "workers": 1, "evaluation": {"env": FRAGILE, "env_kwargs": kwargs} | evaluation}
+    return {
+        "env": "CartPole-v1",
+        "workers": 1,
+        "isolate_envs": False,
+        "evaluation": {"env": FRAGILE, "env_kwargs": kwargs} | evaluation,
+    }
 
 
 @pytest.mark.parametrize(
