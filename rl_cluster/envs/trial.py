@@ -25,9 +25,7 @@ STATISTIC_NAME = re.compile(r"mean|var|std|rms|running|stat|scale|norm|moment|mi
 class Seen(NamedTuple):
     """After a reset or a step."""
 
-    parts: dict[
-        str, np.ndarray
-    ]  # Of the observation, by their names. One that terminates need not be valid, and has none.
+    parts: dict[str, np.ndarray]  # Of the observation. A terminal one need not be valid, so it has none.
     reward: float
 
 
