@@ -111,7 +111,10 @@ def _after_trial(
     second = make_second if job.isolate_envs == "auto" and _shares_a_process(job, task) else None
     findings: Findings | None = None
     if task.start_seconds < QUICK_START_SECONDS and task.step_cost != "expensive":
+        began = time.perf_counter()
         opened.close()
+        # A copy that was killed as it closes could keep its licence or its files.
+        patience = TRIAL_PATIENCE + 3 * (time.perf_counter() - began)
 
         def find(trial: Trial, index: int, second: Any) -> Findings:
             copy = make_copy(job, task, index)
@@ -121,9 +124,9 @@ def _after_trial(
                 with contextlib.suppress(Exception):  # The second copy's close may have been its own too.
                     copy.close()
 
-        findings = in_a_fork(partial(find, trial, index, second), TRIAL_PATIENCE)
+        findings = in_a_fork(partial(find, trial, index, second), patience)
         as_long_alone = partial(find, trial._replace(steps=2 * steps), index + 1, None)
-        if findings and findings.raised and not in_a_fork(as_long_alone, TRIAL_PATIENCE):
+        if findings and findings.raised and not in_a_fork(as_long_alone, patience):
             findings = findings._replace(disturbed=False)  # The second copy fails alone too.
     elif second and (findings := trial.findings(first, second)).disturbed:
         with contextlib.suppress(Exception):
